@@ -12,8 +12,8 @@ class TrainingDiverged(ArithmeticError):
     """The loss or its gradient is no longer finite."""
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
+def suggest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that offers the nearest known name, or lists them all when none is near."""
     known = list(known)
-    nearest = difflib.get_close_matches(name, known, n=1)
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=cutoff)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(known)}."

@@ -1,0 +1,75 @@
+"""From a study's config to each arm's, with the checks that span several fields."""
+
+import dataclasses
+import re
+from typing import Any
+
+from bigbird_jax.config import fields
+from bigbird_jax.config.schema import RunConfig, StudyConfig
+from bigbird_jax.errors import UserError, suggest
+
+ARMS: dict[str, dict[str, Any]] = {
+    "aft": {"attention.mixer": "aft", "attention.graph": "dense"},
+    "bigbird": {"attention.mixer": "softmax", "attention.graph": "random"},
+    "aft_sparse": {"attention.mixer": "aft", "attention.graph": "random"},
+    "bayes": {"attention.mixer": "softmax", "attention.graph": "bayes"},
+    "aft_bayes": {"attention.mixer": "aft", "attention.graph": "bayes"},
+    "full": {"attention.mixer": "softmax", "attention.graph": "dense"},
+    "lead": {"system": "lead"},
+}
+
+# A run called `bigbird` must be BigBird, so the study as a whole cannot set these.
+SET_BY_ARMS = ("system", "attention.mixer", "attention.graph")
+
+
+def arm_config(study: StudyConfig, arm: str) -> RunConfig:
+    """The study's settings, then the arm's own, its overrides, and those after an @ in its name."""
+    name, *points = arm.split("@")
+    if name not in ARMS and name not in study.overrides:
+        raise UserError(
+            f"There is no arm named {name!r}. {suggest(name, [*ARMS, *study.overrides])} "
+            "Define an arm of your own under config.overrides."
+        )
+    changes = ARMS.get(name, {}) | study.overrides.get(name, {})
+    for point in points:
+        path, _, text = point.partition("=")
+        changes[path] = fields.parse(fields.find(RunConfig, path), text)
+    config = RunConfig(**{f.name: getattr(study, f.name) for f in dataclasses.fields(RunConfig)})
+    for path, value in changes.items():
+        config = fields.replace(config, path, fields.check(path, fields.find(RunConfig, path), value))
+    _check_together(config)
+    return config
+
+
+def check_study(study: StudyConfig) -> None:
+    """Refuses a study in which some arm makes no sense."""
+    values, defaults = (fields.flatten(dataclasses.asdict(x)) for x in (study, RunConfig()))
+    for path in SET_BY_ARMS:
+        if values[path] != defaults[path]:
+            raise UserError(
+                f"{path} is set by each arm. Choose among them with `arms`, or define one: "
+                f"--config.arms=mine --config.overrides.mine.{path}={values[path]}"
+            )
+    listed = {arm.split("@")[0] for arm in study.arms}
+    for name in study.overrides:
+        if not re.fullmatch(r"\w[\w-]*", name) or name == "tensorboard":
+            raise UserError(f"{name!r} cannot name an arm: use letters, digits, _ and -.")
+    for arm in [*study.arms, *(study.overrides.keys() - listed)]:
+        arm_config(study, arm)
+
+
+def _check_together(config: RunConfig) -> None:
+    decode, shape = config.decode, config.model.architecture
+    if config.attention.num_window % 2 == 0:
+        raise UserError(f"attention.num_window must be odd, not {config.attention.num_window}.")
+    if decode.min_length > decode.max_length:
+        raise UserError(
+            f"decode.min_length ({decode.min_length}) is above decode.max_length "
+            f"({decode.max_length}). Change one of them."
+        )
+    if shape.relative_distance <= shape.relative_buckets // 2:
+        raise UserError(
+            "model.architecture.relative_distance must be above half of relative_buckets."
+        )
+    if shape.positions == "sinusoidal" and shape.width % 2:
+        raise UserError("Sinusoidal positions need an even model.architecture.width.")

@@ -1,0 +1,88 @@
+"""Reading a study's config from an ml_collections file and from flags."""
+
+import dataclasses
+import runpy
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from bigbird_jax.config import fields
+from bigbird_jax.config.arms import check_study
+from bigbird_jax.config.schema import RunConfig, StudyConfig
+from bigbird_jax.errors import UserError, suggest
+
+
+def default_config() -> ConfigDict:
+    """The defaults, for a config file's `get_config` to change and return."""
+    return ConfigDict(dataclasses.asdict(StudyConfig()), type_safe=False)
+
+
+def find_config(name: str) -> Path:
+    """The file at this path, or the shipped config with this name."""
+    if Path(name).is_file():
+        return Path(name).resolve()
+    package = Path(__file__).resolve().parents[1]
+    # A wheel holds the configs inside the package, and a checkout beside it.
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    shipped = {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
+    if name in shipped:
+        return shipped[name]
+    raise UserError(
+        f"There is no config file {name}, and no shipped config of that name. "
+        + suggest(Path(name).stem, shipped)
+    )
+
+
+def load_config(path: Path, flags: Mapping[str, str] | None = None) -> StudyConfig:
+    """The config that a file's `get_config` returns, changed by flags' texts, and checked."""
+    values = fields.flatten(_run_config_file(path))
+    for name, text in (flags or {}).items():
+        values[name] = fields.parse(_field(name), text)
+    return build_config(values)
+
+
+def build_config(values: Mapping[str, Any]) -> StudyConfig:
+    """The defaults, changed by values under dotted or nested names, and checked."""
+    study = StudyConfig()
+    for name, value in fields.flatten(values).items():
+        value = fields.check(name, _field(name), value)
+        if name.startswith("overrides."):
+            _, arm, path = name.split(".", 2)
+            study.overrides.setdefault(arm, {})[path] = value
+        else:
+            study = fields.replace(study, name, value)
+    check_study(study)
+    return study
+
+
+def run_config(values: Mapping[str, Any]) -> RunConfig:
+    """A run's config from its stored form. A field that is absent takes its default."""
+    config = RunConfig()
+    for name, value in fields.flatten(values).items():
+        config = fields.replace(config, name, fields.check(name, fields.find(RunConfig, name), value))
+    return config
+
+
+def _field(name: str) -> dataclasses.Field[Any]:
+    if name.split(".")[0] != "overrides":
+        return fields.find(StudyConfig, name)
+    if name.count(".") < 2:
+        raise UserError(f"{name} names no field. Write overrides.ARM.FIELD.")
+    return fields.find(RunConfig, name.split(".", 2)[2])
+
+
+def _run_config_file(path: Path) -> Mapping[str, Any]:
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+        config = get_config() if callable(get_config) else None
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
+        reason = " ".join(f"{type(error).__name__}: {error}".split())
+        raise UserError(f"{path}{lines[-1] if lines else ''}: {reason}") from error
+    if not isinstance(config, ConfigDict):
+        raise UserError(f"{path} must define get_config(), which returns a ConfigDict.")
+    return config.to_dict()

@@ -1,0 +1,168 @@
+"""Every setting of a study, with its default, its meaning and its limits."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from bigbird_jax.config.fields import setting
+
+SPLITS = ("train", "validation", "test")
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """The documents, and how much of each a model reads."""
+
+    source: str = setting("aclsum", "aclsum, or a folder of train/validation/test JSON Lines.")
+    max_input_length: int = setting(2048, "Tokens read of each article.", at_least=8)
+    max_target_length: int = setting(192, "Tokens of each summary in the loss.", at_least=2)
+    num_buckets: int = setting(
+        4, "Input lengths to compile for: the maximum, its half, and so on.", at_least=1
+    )
+    prefix: str = setting("summarize: ", "Put before each article.")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The shape of the encoder-decoder. The defaults are t5-small's."""
+
+    vocab_size: int = setting(32128, "The most subwords to learn.", at_least=260)
+    width: int = setting(512, "Size of a token's vector.", at_least=2)
+    num_heads: int = setting(8, "Attention heads.", at_least=1)
+    head_dim: int = setting(64, "Size of each head.", at_least=1)
+    mlp_width: int = setting(2048, "Hidden size of the feed-forward layers.", at_least=1)
+    encoder_layers: int = setting(6, "Layers of the encoder.", at_least=1)
+    decoder_layers: int = setting(6, "Layers of the decoder.", at_least=1)
+    activation: str = setting(
+        "relu", "Of the feed-forward layers.", choices=("relu", "gelu", "gelu_tanh")
+    )
+    gated_mlp: bool = setting(False, "Gate the activation with a second projection.")
+    use_bias: bool = setting(False, "Give the linear layers bias vectors.")
+    norm: str = setting("rms", "RMSNorm or LayerNorm.", choices=("rms", "layer"))
+    norm_position: str = setting(
+        "pre", "Before each sublayer, or after its residual sum.", choices=("pre", "post")
+    )
+    norm_epsilon: float = setting(1e-6, "Added to the variance.", above=0)
+    positions: str = setting(
+        "relative", "T5's bias, or added sinusoids.", choices=("relative", "sinusoidal")
+    )
+    relative_buckets: int = setting(32, "Distinct values of the relative bias.", at_least=4)
+    relative_distance: int = setting(128, "Where the relative bias levels off.", at_least=4)
+    tie_embeddings: bool = setting(True, "Use the embeddings as the output layer.")
+    scale_embeddings: bool = setting(False, "Multiply embeddings by sqrt(width).")
+    scale_logits: bool = setting(True, "Divide the output layer's input by sqrt(width).")
+    scale_queries: bool = setting(False, "Divide queries by sqrt(head_dim).")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Where the weights come from. A checkpoint brings its own architecture."""
+
+    init: str = setting("google-t5/t5-small", "A T5 hub id or folder; empty for from scratch.")
+    calibration_examples: int = setting(
+        8, "Training documents used to convert softmax layers to AFT.", at_least=1
+    )
+    architecture: Architecture = field(default_factory=Architecture)
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    """Self-attention. Cross-attention is always dense softmax."""
+
+    mixer: str = setting("softmax", "Set by each arm: softmax, aft or module:function.")
+    graph: str = setting(
+        "dense", "Set by each arm: dense, random, bayes or a selector's module:function."
+    )
+    softmax_decoder: bool = setting(False, "Keep the decoder on softmax, whatever the mixer.")
+    block_size: int = setting(64, "Tokens in a block.", at_least=1)
+    num_window: int = setting(3, "Blocks in the window; odd.", at_least=1)
+    num_global: int = setting(2, "Blocks that see, and are seen by, all.", at_least=0)
+    num_extra: int = setting(3, "Blocks that the selector picks for each row.", at_least=0)
+    rounds: int = setting(3, "Rounds of Bayesian optimisation.", at_least=1)
+    acquisition: str = setting(
+        "ucb", "How the Bayesian selector ranks blocks.", choices=("ucb", "ei", "thompson", "mean")
+    )
+    aft_form: str = setting(
+        "relative", "AFT's position bias.", choices=("relative", "full", "local", "simple", "conv")
+    )
+    aft_rank: int = setting(64, "Rank of the bias in AFT-full and AFT-local.", at_least=1)
+    aft_window: int = setting(
+        32, "In AFT-local and AFT-conv, the bias is 0 from this distance on.", at_least=2
+    )
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """Fine-tuning, or training from scratch."""
+
+    steps: int = setting(60, "Optimiser steps.", at_least=0)
+    batch_size: int = setting(1, "Documents in one forward pass.", at_least=1)
+    accumulate: int = setting(1, "Forward passes in one step.", at_least=1)
+    optimizer: str = setting("adam", "The update rule.", choices=("adam", "adamw", "adafactor"))
+    learning_rate: float = setting(5e-4, "The peak rate, at the end of the warm-up.", above=0)
+    schedule: str = setting(
+        "cosine", "Decay to 0, or as 1 / sqrt(step).", choices=("cosine", "noam")
+    )
+    warmup_steps: int = setting(5, "Steps of linear warm-up.", at_least=0)
+    weight_decay: float = setting(0.01, "AdamW's decay of matrices.", at_least=0)
+    label_smoothing: float = setting(0.0, "Target mass spread evenly.", at_least=0, below=1)
+    clip_norm: float = setting(1.0, "The largest gradient norm; 0 for no limit.", at_least=0)
+    dropout: float = setting(0.0, "On embeddings, sublayers and hidden units.", at_least=0, below=1)
+    remat: bool = setting(False, "Recompute each layer in the backward pass, to save memory.")
+    log_every: int = setting(1, "Steps between waits for the device, to log.", at_least=1)
+    checkpoint_every: int = setting(20, "Steps between checkpoints; 0 for the last.", at_least=0)
+    eval_every: int = setting(30, "Steps between validation losses; 0 for none.", at_least=0)
+    eval_examples: int = setting(4, "Validation documents in that loss.", at_least=1)
+
+
+@dataclass(frozen=True)
+class DecodeConfig:
+    """How a summary is searched for."""
+
+    beams: int = setting(1, "Hypotheses kept; 1 is greedy.", at_least=1)
+    min_length: int = setting(130, "Tokens before a summary may end.", at_least=0)
+    max_length: int = setting(160, "The most tokens, counting the end token.", at_least=1)
+    length_penalty: float = setting(0.8, "Beam search's exponent, alpha.", at_least=0)
+    penalty_form: str = setting(
+        "gnmt", "((5 + length) / 6) ** alpha, or length ** alpha.", choices=("gnmt", "power")
+    )
+    no_repeat_ngram: int = setting(3, "No run of this many tokens repeats; 0 is off.", at_least=0)
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    """The documents that are summarized and scored."""
+
+    split: str = setting("test", "Tune on validation, and report on test.", choices=SPLITS)
+    num_examples: int = setting(32, "Size of the sample; 0 for the whole split.", at_least=0)
+    seed: int = setting(0, "Draws the sample, which all runs share.", at_least=0)
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """All that one arm needs."""
+
+    system: str = setting(
+        "transformer", "Set by each arm: what summarizes.", choices=("transformer", "lead")
+    )
+    lead_sentences: int = setting(6, "The N of Lead-N.", at_least=1)
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    attention: AttentionConfig = field(default_factory=AttentionConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    decode: DecodeConfig = field(default_factory=DecodeConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+
+
+@dataclass(frozen=True)
+class StudyConfig(RunConfig):
+    """The settings that the arms share, the arms, and what each of them changes."""
+
+    arms: tuple[str, ...] = setting(
+        ("aft", "bigbird", "aft_sparse", "bayes", "aft_bayes", "full", "lead"),
+        "Built-in arms, names under overrides, or ARM@field=value.",
+    )
+    seeds: tuple[int, ...] = setting(
+        (0,), "One run of each arm for each seed.", at_least=0, below=2**31
+    )
+    overrides: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For each arm, values under dotted field names."""

@@ -1,0 +1,1 @@
+"""Corpora of articles with their summaries, and the batches made from them."""

@@ -1,0 +1,278 @@
+"""The sublayers of the encoder-decoder, and the layer that joins them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from bigbird_jax.attention import BayesSelector, BlockPattern, attend, attend_cached
+from bigbird_jax.attention.bias import Bias
+from bigbird_jax.config import Architecture, AttentionConfig
+from bigbird_jax.models.positions import ConvBias, PairBias
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": jax.nn.gelu,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Side:
+    """What sets the encoder and the decoder apart."""
+
+    attention: AttentionConfig
+    causal: bool
+    max_length: int
+    seed: int
+    """Of the random blocks, which are the same in training and evaluation."""
+
+    @property
+    def aft_form(self) -> str | None:
+        """The form of AFT, or None for any other mixer."""
+        return self.attention.aft_form if self.attention.mixer == "aft" else None
+
+    @property
+    def pattern(self) -> BlockPattern | None:
+        """The block graph, or None for a dense one."""
+        a = self.attention
+        if a.graph == "dense":
+            return None
+        return BlockPattern(a.block_size, a.num_window, a.num_global, a.num_extra)
+
+    @property
+    def selector(self) -> str | BayesSelector:
+        """What picks the graph's extra blocks."""
+        if self.attention.graph == "bayes":
+            return BayesSelector(self.attention.rounds, self.attention.acquisition)
+        return "random" if self.pattern is None else self.attention.graph
+
+
+class Dropout(NamedTuple):
+    """A rate and a key. Each use takes its own `fork`, so that no mask repeats."""
+
+    rate: float = 0.0
+    key: Array | None = None
+
+    def fork(self, number: Array | int) -> "Dropout":
+        """An independent dropout for each number."""
+        return self if self.key is None else Dropout(self.rate, jax.random.fold_in(self.key, number))
+
+    def __call__(self, x: Array) -> Array:
+        if self.key is None or not self.rate:
+            return x
+        return jnp.where(jax.random.bernoulli(self.key, self.rate, x.shape), 0, x / (1 - self.rate))
+
+
+NO_DROPOUT = Dropout()
+
+
+class KeyValues(NamedTuple):
+    """Projected keys and values, laid out head by head for decoding."""
+
+    k_BxHxLxD: Array
+    v_BxHxLxD: Array
+
+
+class Trace(NamedTuple):
+    """What a layer's self-attention read and chose. Unused, it costs nothing under jit."""
+
+    input_BxLxE: Array
+    extra: Array
+
+
+def linear(shape: Architecture, rows: int, columns: int, rngs: nnx.Rngs, gain: float = 1) -> nnx.Linear:
+    """A linear layer that multiplies the variance of its input by `gain`."""
+    init = nnx.initializers.variance_scaling(gain, "fan_in", "uniform")
+    return nnx.Linear(rows, columns, use_bias=shape.use_bias, kernel_init=init, rngs=rngs)
+
+
+def norm(shape: Architecture, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
+    """The architecture's normalisation."""
+    if shape.norm == "rms":
+        return nnx.RMSNorm(shape.width, epsilon=shape.norm_epsilon, rngs=rngs)
+    return nnx.LayerNorm(shape.width, epsilon=shape.norm_epsilon, use_fast_variance=False, rngs=rngs)
+
+
+class Projections(nnx.Module):
+    """The four matrices of an attention sublayer."""
+
+    def __init__(self, shape: Architecture, rngs: nnx.Rngs, scalar_keys: bool = False) -> None:
+        self.num_heads, self.head_dim = shape.num_heads, shape.head_dim
+        self.scale = shape.head_dim**-0.5 if shape.scale_queries else 1.0
+        inner = shape.num_heads * shape.head_dim
+        # Where the logits are not scaled, the queries start out smaller instead, as T5's do.
+        gain = 1 if shape.scale_queries else 1 / shape.head_dim
+        self.query = linear(shape, shape.width, inner, rngs, gain)
+        self.key = linear(shape, shape.width, shape.num_heads if scalar_keys else inner, rngs)
+        self.value = linear(shape, shape.width, inner, rngs)
+        self.out = linear(shape, inner, shape.width, rngs)
+
+    def heads(self, projection: nnx.Linear, x_BxLxE: Array) -> Array:
+        """[B, L, H, D]. A scalar key is repeated over its head's channels."""
+        y = projection(x_BxLxE).reshape(*x_BxLxE.shape[:2], self.num_heads, -1)
+        return jnp.broadcast_to(y, (*y.shape[:3], self.head_dim))
+
+    def qkv(self, x_BxTxE: Array, x_BxSxE: Array) -> tuple[Array, Array, Array]:
+        """Queries from the first sequence, and keys and values from the second."""
+        k, v = self.heads(self.key, x_BxSxE), self.heads(self.value, x_BxSxE)
+        return self.heads(self.query, x_BxTxE), k, v
+
+    def key_values(self, x_BxLxE: Array) -> KeyValues:
+        """What a cache holds of these tokens."""
+        return KeyValues(*(self.heads(p, x_BxLxE).swapaxes(1, 2) for p in (self.key, self.value)))
+
+    def join(self, y_BxLxHxD: Array) -> Array:
+        """[B, L, E]: the heads' outputs, projected back."""
+        return self.out(jax.lax.collapse(y_BxLxHxD, 2))
+
+
+class SelfAttention(Projections):
+    """The side's mixer over the side's graph."""
+
+    def __init__(self, shape: Architecture, side: Side, rngs: nnx.Rngs) -> None:
+        super().__init__(shape, rngs, scalar_keys=side.aft_form == "conv")
+        self.side = side
+        rank, window = side.attention.aft_rank, side.attention.aft_window
+        own: PairBias | ConvBias | None = None
+        if side.aft_form in ("full", "local"):
+            own = PairBias(side.max_length, rank, window if side.aft_form == "local" else None, rngs)
+        elif side.aft_form == "conv":
+            own = ConvBias(shape.num_heads, window, rngs)
+        self.positions = own
+
+    def __call__(
+        self, x_BxLxE: Array, mask_BxL: Array | None, shared: Bias | None, layer: Array
+    ) -> tuple[Array, Trace]:
+        result = attend(
+            *self.qkv(x_BxLxE, x_BxLxE),
+            pattern=self.side.pattern,
+            selector=self.side.selector,
+            mixer=self.side.attention.mixer,
+            mask=mask_BxL,
+            bias=self._bias(shared),
+            causal=self.side.causal,
+            scale=self.scale,
+            key=jax.random.key(self.side.seed),
+            layer=layer,
+        )
+        return self.join(result.output), Trace(x_BxLxE, result.extra)
+
+    def step(
+        self, x_Bx1xE: Array, cache: KeyValues, shared: Bias | None, position: Array
+    ) -> tuple[Array, KeyValues]:
+        """One more token, at `position`, over the tokens before it and itself."""
+        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=position, axis=2)
+        cache = jax.tree.map(write, cache, self.key_values(x_Bx1xE))
+        batch, _, length, _ = cache.k_BxHxLxD.shape
+        y = attend_cached(
+            self.heads(self.query, x_Bx1xE),
+            *cache,
+            jnp.broadcast_to(jnp.arange(length) <= position, (batch, length)),
+            position=position,
+            mixer=self.side.attention.mixer,
+            bias=self._bias(shared),
+            scale=self.scale,
+        )
+        return self.join(y), cache
+
+    def _bias(self, shared: Bias | None) -> Bias | None:
+        return shared if self.positions is None else self.positions()
+
+
+class CrossAttention(Projections):
+    """Softmax over the whole of the encoder's output."""
+
+    def __call__(self, x_BxTxE: Array, memory_BxSxE: Array, mask_BxS: Array) -> Array:
+        q, k, v = self.qkv(x_BxTxE, memory_BxSxE)
+        return self.join(attend(q, k, v, mask=mask_BxS, cross=True, scale=self.scale).output)
+
+    def step(self, x_BxKxE: Array, memory: KeyValues, mask_BxS: Array) -> Array:
+        """One token of each beam. The beams are queries of one memory, which is never copied."""
+        q = self.heads(self.query, x_BxKxE)
+        return self.join(attend_cached(q, *memory, mask_BxS, scale=self.scale))
+
+
+class FeedForward(nnx.Module):
+    """Two linear layers around an activation, which a third may gate (Shazeer 2020)."""
+
+    def __init__(self, shape: Architecture, rngs: nnx.Rngs) -> None:
+        self.activation = shape.activation
+        self.hidden = linear(shape, shape.width, shape.mlp_width, rngs)
+        self.gate = linear(shape, shape.width, shape.mlp_width, rngs) if shape.gated_mlp else None
+        self.out = linear(shape, shape.mlp_width, shape.width, rngs)
+
+    def __call__(self, x_BxLxE: Array, dropout: Dropout = NO_DROPOUT) -> Array:
+        hidden = ACTIVATIONS[self.activation](self.hidden(x_BxLxE))
+        return self.out(dropout(hidden if self.gate is None else hidden * self.gate(x_BxLxE)))
+
+
+class Residual(nnx.Module):
+    """A sublayer's residual connection, with its norm before the sublayer or after the sum."""
+
+    def __init__(self, shape: Architecture, rngs: nnx.Rngs) -> None:
+        self.norm_first = shape.norm_position == "pre"
+        self.norm = norm(shape, rngs)
+
+    def read(self, x: Array) -> Array:
+        """The sublayer's input."""
+        return self.norm(x) if self.norm_first else x
+
+    def write(self, x: Array, y: Array) -> Array:
+        """The stream x, with the sublayer's output y added."""
+        return x + y if self.norm_first else self.norm(x + y)
+
+
+class Layer(nnx.Module):
+    """Self-attention, cross-attention in the decoder, and a feed-forward sublayer."""
+
+    def __init__(self, shape: Architecture, side: Side, rngs: nnx.Rngs) -> None:
+        self.attention = SelfAttention(shape, side, rngs)
+        self.attention_residual = Residual(shape, rngs)
+        if side.causal:
+            self.cross = CrossAttention(shape, rngs)
+            self.cross_residual = Residual(shape, rngs)
+        self.mlp = FeedForward(shape, rngs)
+        self.mlp_residual = Residual(shape, rngs)
+
+    def __call__(
+        self,
+        x: Array,
+        memory_BxSxE: Array | None,
+        source_mask_BxS: Array,
+        bias: Bias | None,
+        index: Array,
+        dropout: Dropout,
+    ) -> tuple[Array, Trace]:
+        # The decoder needs no mask of its own: its padding comes after all that it could affect.
+        mask = source_mask_BxS if memory_BxSxE is None else None
+        y, trace = self.attention(self.attention_residual.read(x), mask, bias, index)
+        x = self.attention_residual.write(x, dropout.fork(0)(y))
+        if memory_BxSxE is not None:
+            y = self.cross(self.cross_residual.read(x), memory_BxSxE, source_mask_BxS)
+            x = self.cross_residual.write(x, dropout.fork(1)(y))
+        y = self.mlp(self.mlp_residual.read(x), dropout.fork(2))
+        return self.mlp_residual.write(x, dropout.fork(3)(y)), trace
+
+    def step(
+        self,
+        x_BxKxE: Array,
+        cache: KeyValues,
+        memory: KeyValues,
+        source_mask_BxS: Array,
+        bias: Bias | None,
+        position: Array,
+    ) -> tuple[Array, KeyValues]:
+        """The decoder layer on one token of each beam. The cache has a row for each beam."""
+        x = x_BxKxE
+        rows = self.attention_residual.read(x).reshape(-1, 1, x.shape[2])
+        y, cache = self.attention.step(rows, cache, bias, position)
+        x = self.attention_residual.write(x, y.reshape(x.shape))
+        y = self.cross.step(self.cross_residual.read(x), memory, source_mask_BxS)
+        x = self.cross_residual.write(x, y)
+        return self.mlp_residual.write(x, self.mlp(self.mlp_residual.read(x))), cache

@@ -1,0 +1,73 @@
+"""T5 checkpoints in Hugging Face's format, as a mapping onto the encoder-decoder."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from bigbird_jax.config import Architecture
+from bigbird_jax.errors import UserError
+from bigbird_jax.models.transformer import Params
+
+FEED_FORWARD = {"relu": ("relu", False), "gated-gelu": ("gelu_tanh", True)}
+PROJECTIONS = {"query": "q", "key": "k", "value": "v", "out": "o"}
+
+
+def architecture(config: Mapping[str, Any], separate_output: bool) -> Architecture:
+    """The shape that config.json describes. `separate_output`: the weights hold an lm_head."""
+    kind = config.get("feed_forward_proj", "relu")
+    if kind not in FEED_FORWARD:
+        raise UserError(f"T5's feed_forward_proj {kind!r} is not one of {list(FEED_FORWARD)}.")
+    activation, gated = FEED_FORWARD[kind]
+    tied = config.get("tie_word_embeddings", True)
+    scaled = config.get("scale_decoder_outputs", tied)
+    return Architecture(
+        vocab_size=config["vocab_size"],
+        width=config["d_model"],
+        num_heads=config["num_heads"],
+        head_dim=config["d_kv"],
+        mlp_width=config["d_ff"],
+        encoder_layers=config["num_layers"],
+        decoder_layers=config.get("num_decoder_layers") or config["num_layers"],
+        activation=activation,
+        gated_mlp=gated,
+        use_bias=False,
+        norm="rms",
+        norm_position="pre",
+        norm_epsilon=config.get("layer_norm_epsilon", 1e-6),
+        positions="relative",
+        relative_buckets=config.get("relative_attention_num_buckets", 32),
+        relative_distance=config.get("relative_attention_max_distance", 128),
+        # The original T5 ties and scales; later ones do neither, whatever newer configs say of tying.
+        tie_embeddings=(tied and scaled) or not separate_output,
+        scale_embeddings=False,
+        scale_logits=scaled,
+        scale_queries=False,
+    )
+
+
+def params(read: Callable[[str], np.ndarray], shape: Architecture) -> Params:
+    """The weights of the softmax model, from a function that reads one tensor by name."""
+    result = {"embedding": read("shared.weight")}
+    if not shape.tie_embeddings:
+        result["output"] = read("lm_head.weight")
+    for side, depth in (("encoder", shape.encoder_layers), ("decoder", shape.decoder_layers)):
+        table = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+        result[f"{side}/positions/table"] = read(table)
+        result[f"{side}/final_norm/scale"] = read(f"{side}.final_layer_norm.weight")
+        for ours, theirs in _layer_names(side, shape.gated_mlp).items():
+            layers = [read(f"{side}.block.{i}.layer.{theirs}.weight").T for i in range(depth)]
+            result[f"{side}/layers/{ours}"] = np.stack(layers)
+    return result
+
+
+def _layer_names(side: str, gated: bool) -> dict[str, str]:
+    mlp = {"hidden": "wi_0", "gate": "wi_1", "out": "wo"} if gated else {"hidden": "wi", "out": "wo"}
+    sublayers = [("attention", "SelfAttention", PROJECTIONS), ("mlp", "DenseReluDense", mlp)]
+    if side == "decoder":
+        sublayers.insert(1, ("cross", "EncDecAttention", PROJECTIONS))
+    names = {}
+    for number, (ours, theirs, matrices) in enumerate(sublayers):
+        names[f"{ours}_residual/norm/scale"] = f"{number}.layer_norm"
+        names |= {f"{ours}/{a}/kernel": f"{number}.{theirs}.{b}" for a, b in matrices.items()}
+    return names

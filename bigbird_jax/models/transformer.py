@@ -1,0 +1,176 @@
+"""The encoder-decoder, whose options cover T5 and the 2017 Transformer."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx, traverse_util
+from jax import Array
+
+from bigbird_jax.attention.bias import Bias
+from bigbird_jax.config import Architecture, AttentionConfig
+from bigbird_jax.models.layers import NO_DROPOUT, Dropout, KeyValues, Layer, Side, Trace, norm
+from bigbird_jax.models.positions import BucketedBias, sinusoids
+
+# Arrays under names such as "encoder/layers/mlp/out/kernel". Layers are stacked on a first axis.
+Params = dict[str, Any]
+
+# (token_BxK, position, cache) -> (logits_BxKxV, cache)
+Step = Callable[[Array, Array, list[KeyValues]], tuple[Array, list[KeyValues]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSpec:
+    """All of a model but its weights. Compiled functions close over one, and take `Params`."""
+
+    shape: Architecture
+    attention: AttentionConfig
+    max_source_length: int
+    max_target_length: int
+    seed: int = 0
+
+    @property
+    def encoder(self) -> Side:
+        """The encoder's attention."""
+        return Side(self.attention, False, self.max_source_length, self.seed)
+
+    @property
+    def decoder(self) -> Side:
+        """The decoder's attention, which is always dense."""
+        mixer = "softmax" if self.attention.softmax_decoder else self.attention.mixer
+        attention = dataclasses.replace(self.attention, mixer=mixer, graph="dense")
+        return Side(attention, True, self.max_target_length, self.seed)
+
+    def init(self) -> Params:
+        """Fresh weights. Those that two arms both have, in the same shape, are equal."""
+        # Position biases draw from a stream of their own, so that they shift no other weight.
+        model = Transformer(self, nnx.Rngs(params=self.seed, positions=self.seed + 1))
+        return traverse_util.flatten_dict(nnx.to_pure_dict(nnx.state(model)), sep="/")
+
+    def bind(self, params: Params) -> "Transformer":
+        """The model with these weights."""
+        return nnx.merge(self._graphdef, traverse_util.unflatten_dict(params, sep="/"))
+
+    @functools.cached_property
+    def _graphdef(self) -> Any:
+        return nnx.graphdef(nnx.eval_shape(lambda: Transformer(self, nnx.Rngs(0))))
+
+
+class Stack(nnx.Module):
+    """The encoder or the decoder. Its layers run in a scan, so that only one is compiled."""
+
+    def __init__(self, shape: Architecture, side: Side, depth: int, rngs: nnx.Rngs) -> None:
+        self.depth = depth
+        build = jax.vmap(lambda a, b: Layer(shape, side, nnx.Rngs(params=a, positions=b)))
+        self.layers = build(*(jax.random.split(x(), depth) for x in (rngs.params, rngs.positions)))
+        relative = (side.aft_form or shape.positions) == "relative"
+        self.positions = BucketedBias(shape, side.causal) if relative else None
+        self.final_norm = norm(shape, rngs) if shape.norm_position == "pre" else None
+
+    def __call__(
+        self,
+        x_BxLxE: Array,
+        memory_BxSxE: Array | None,
+        source_mask_BxS: Array,
+        dropout: Dropout,
+        remat: bool,
+    ) -> tuple[Array, Trace]:
+        bias = self.bias()
+
+        def apply(x: Array, inputs: tuple[Layer, Array]) -> tuple[Array, Trace]:
+            layer, index = inputs
+            return layer(x, memory_BxSxE, source_mask_BxS, bias, index, dropout.fork(index))
+
+        x_BxLxE, trace = jax.lax.scan(
+            jax.checkpoint(apply, prevent_cse=False) if remat else apply,
+            dropout.fork(self.depth)(x_BxLxE),
+            (self.layers, jnp.arange(self.depth)),
+        )
+        return self.finish(x_BxLxE, dropout.fork(self.depth + 1)), trace
+
+    def bias(self) -> Bias | None:
+        """The position bias that the layers share."""
+        return None if self.positions is None else self.positions()
+
+    def finish(self, x_BxLxE: Array, dropout: Dropout = NO_DROPOUT) -> Array:
+        """What follows the last layer."""
+        return x_BxLxE if self.final_norm is None else dropout(self.final_norm(x_BxLxE))
+
+
+class Transformer(nnx.Module):
+    """Tokens of an article in, logits of its summary out."""
+
+    def __init__(self, spec: ModelSpec, rngs: nnx.Rngs) -> None:
+        self.shape = shape = spec.shape
+        size, small = (shape.vocab_size, shape.width), shape.width**-0.5
+        # Whatever is scaled later, vectors and logits both start with a variance near 1.
+        tied_bare = shape.tie_embeddings and not shape.scale_logits
+        deviation = small if shape.scale_embeddings or tied_bare else 1.0
+        self.embedding = nnx.Param(deviation * rngs.params.normal(size))
+        if not shape.tie_embeddings:
+            self.output = nnx.Param((1.0 if shape.scale_logits else small) * rngs.params.normal(size))
+        self.encoder = Stack(shape, spec.encoder, shape.encoder_layers, rngs)
+        self.decoder = Stack(shape, spec.decoder, shape.decoder_layers, rngs)
+
+    def encode(
+        self, source_BxS: Array, mask_BxS: Array, dropout: Dropout = NO_DROPOUT, remat: bool = False
+    ) -> tuple[Array, Trace]:
+        """The memory, [B, S, E], and what each layer read and chose."""
+        x_BxSxE = self._embed(source_BxS, jnp.arange(source_BxS.shape[1]))
+        return self.encoder(x_BxSxE, None, mask_BxS, dropout.fork(0), remat)
+
+    def decode(
+        self,
+        memory_BxSxE: Array,
+        mask_BxS: Array,
+        previous_BxT: Array,
+        dropout: Dropout = NO_DROPOUT,
+        remat: bool = False,
+    ) -> tuple[Array, Trace]:
+        """The logits, [B, T, V], of the token after each of `previous_BxT`, and the trace."""
+        x_BxTxE = self._embed(previous_BxT, jnp.arange(previous_BxT.shape[1]))
+        x_BxTxE, trace = self.decoder(x_BxTxE, memory_BxSxE, mask_BxS, dropout.fork(1), remat)
+        return self._logits(x_BxTxE), trace
+
+    def start_decoding(
+        self, memory_BxSxE: Array, mask_BxS: Array, beams: int, length: int
+    ) -> tuple[Step, list[KeyValues]]:
+        """A function that decodes one token of each beam, and its empty cache of B * K rows."""
+        # Unstacked here, once: a scan would copy every layer's weights for every token.
+        layers = [
+            jax.tree.map(operator.itemgetter(index), self.decoder.layers)
+            for index in range(self.decoder.depth)
+        ]
+        memories = [layer.cross.key_values(memory_BxSxE) for layer in layers]
+        bias = self.decoder.bias()
+
+        def step(
+            token_BxK: Array, position: Array, cache: list[KeyValues]
+        ) -> tuple[Array, list[KeyValues]]:
+            x_BxKxE, updated = self._embed(token_BxK, position[None]), []
+            for layer, past, memory in zip(layers, cache, memories, strict=True):
+                x_BxKxE, past = layer.step(x_BxKxE, past, memory, mask_BxS, bias, position)
+                updated.append(past)
+            return self._logits(self.decoder.finish(x_BxKxE)), updated
+
+        size = (len(mask_BxS) * beams, self.shape.num_heads, length, self.shape.head_dim)
+        empty = jnp.zeros(size, memory_BxSxE.dtype)
+        return step, [KeyValues(empty, empty) for _ in layers]
+
+    def _embed(self, token_BxL: Array, position_L: Array) -> Array:
+        x_BxLxE = self.embedding[...][token_BxL]
+        if self.shape.scale_embeddings:
+            x_BxLxE *= self.shape.width**0.5
+        if self.shape.positions == "sinusoidal":
+            x_BxLxE += sinusoids(position_L, self.shape.width)
+        return x_BxLxE
+
+    def _logits(self, x_BxLxE: Array) -> Array:
+        if self.shape.scale_logits:
+            x_BxLxE *= self.shape.width**-0.5
+        output_VxE = (self.embedding if self.shape.tie_embeddings else self.output)[...]
+        return jnp.einsum("ble,ve->blv", x_BxLxE, output_VxE)

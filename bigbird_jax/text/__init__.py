@@ -1,0 +1,1 @@
+"""Tokenizers, sentences and ROUGE."""

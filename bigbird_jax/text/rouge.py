@@ -1,0 +1,24 @@
+"""ROUGE as the summarization literature reports it: stemmed, and Lsum over sentences."""
+
+import functools
+from typing import Any
+
+from bigbird_jax.text.sentences import split_sentences
+
+KINDS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
+NAMES = tuple(kind + part for kind in KINDS for part in ("", "_precision", "_recall"))
+
+
+def rouge(reference: str, prediction: str) -> dict[str, float]:
+    """Scores from 0 to 100: F1 under `rouge1`, with `rouge1_precision`, `rouge1_recall`, and so on."""
+    scores = _scorer().score(*("\n".join(split_sentences(text)) for text in (reference, prediction)))
+    values = [x for k in KINDS for x in (scores[k].fmeasure, scores[k].precision, scores[k].recall)]
+    return {name: 100.0 * value for name, value in zip(NAMES, values, strict=True)}
+
+
+@functools.cache
+def _scorer() -> Any:
+    # Imported late: it brings in NLTK, which is slow to load, and most commands never score.
+    from rouge_score import rouge_scorer, tokenizers
+
+    return rouge_scorer.RougeScorer(KINDS, tokenizer=tokenizers.DefaultTokenizer(use_stemmer=True))

@@ -1,0 +1,1 @@
+"""The training step, its optimiser, checkpoints, and the loop that joins them."""
