@@ -213,7 +213,11 @@ def _attend(
         output, picks = attend_sparse(mixer, selector, head)
         return output[:length], picks
 
-    inputs = (real(q_BxLxHxD, is_query=True).astype(dtype) * scale, real(k_BxLxHxD), real(v_BxLxHxD))
+    inputs = (
+        real(q_BxLxHxD, is_query=True).astype(dtype) * scale,
+        real(k_BxLxHxD),
+        real(v_BxLxHxD),
+    )
     by_head = [jax.lax.collapse(x.astype(dtype).swapaxes(1, 2), 0, 2) for x in inputs]
     output, extra = (
         x.reshape(batch, num_heads, *x.shape[1:])

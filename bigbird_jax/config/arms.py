@@ -36,7 +36,9 @@ def arm_config(study: StudyConfig, arm: str) -> RunConfig:
         changes[path] = fields.parse(fields.find(RunConfig, path), text)
     config = RunConfig(**{f.name: getattr(study, f.name) for f in dataclasses.fields(RunConfig)})
     for path, value in changes.items():
-        config = fields.replace(config, path, fields.check(path, fields.find(RunConfig, path), value))
+        config = fields.replace(
+            config, path, fields.check(path, fields.find(RunConfig, path), value)
+        )
     _check_together(config)
     return config
 

@@ -62,7 +62,9 @@ def run_config(values: Mapping[str, Any]) -> RunConfig:
     """A run's config from its stored form. A field that is absent takes its default."""
     config = RunConfig()
     for name, value in fields.flatten(values).items():
-        config = fields.replace(config, name, fields.check(name, fields.find(RunConfig, name), value))
+        config = fields.replace(
+            config, name, fields.check(name, fields.find(RunConfig, name), value)
+        )
     return config
 
 

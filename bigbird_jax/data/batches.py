@@ -32,7 +32,9 @@ def make_batch(documents: Sequence[Document], tokenizer: Tokenizer, config: Data
     length = bucket(max(map(len, sources)), config)
     target_BxT, target_mask_BxT = _pad(targets, config.max_target_length, tokenizer.pad_id)
     previous_BxT = np.insert(target_BxT[:, :-1], 0, tokenizer.start_id, axis=1)
-    return Batch(*_pad(sources, length, tokenizer.pad_id), previous_BxT, target_BxT, target_mask_BxT)
+    return Batch(
+        *_pad(sources, length, tokenizer.pad_id), previous_BxT, target_BxT, target_mask_BxT
+    )
 
 
 def bucket(length: int, config: DataConfig) -> int:

@@ -39,7 +39,11 @@ def _records(path: Path) -> Iterator[tuple[int, Any]]:
     number = 0
     try:
         with path.open("rb") as raw:
-            file = io.BufferedReader(gzip.GzipFile(fileobj=raw)) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            file = (
+                io.BufferedReader(gzip.GzipFile(fileobj=raw))
+                if raw.peek(2)[:2] == b"\x1f\x8b"
+                else raw
+            )
             # The first bytes tell UTF-8 from UTF-16, and whether there is a byte-order mark.
             for number, line in enumerate(_lines(file, json.detect_encoding(file.peek(4)[:4])), 1):
                 if line.strip():

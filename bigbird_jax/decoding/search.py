@@ -114,12 +114,16 @@ def constrain(
     """The scores, with -inf for an early end and for each token that would repeat an n-gram."""
     batch, beams, vocab_size = score_BxKxV.shape
     length, n = tokens_BxKxT.shape[2], config.no_repeat_ngram
-    banned_BxKxC = jnp.full((batch, beams, 1), jnp.where(position < config.min_length, end_id, vocab_size))
+    banned_BxKxC = jnp.full(
+        (batch, beams, 1), jnp.where(position < config.min_length, end_id, vocab_size)
+    )
     if 0 < n <= length:
         starts = length - n + 1
         repeats_BxKxT = jnp.arange(starts) + n <= position
         for i in range(n - 1):
-            recent_BxKx1 = jax.lax.dynamic_index_in_dim(tokens_BxKxT, position - (n - 1) + i, axis=2)
+            recent_BxKx1 = jax.lax.dynamic_index_in_dim(
+                tokens_BxKxT, position - (n - 1) + i, axis=2
+            )
             repeats_BxKxT &= tokens_BxKxT[:, :, i : i + starts] == recent_BxKx1
         followers_BxKxT = jnp.where(repeats_BxKxT, tokens_BxKxT[:, :, n - 1 :], vocab_size)
         banned_BxKxC = jnp.concatenate([banned_BxKxC, followers_BxKxT], axis=2)

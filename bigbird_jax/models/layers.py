@@ -61,7 +61,9 @@ class Dropout(NamedTuple):
 
     def fork(self, number: Array | int) -> "Dropout":
         """An independent dropout for each number."""
-        return self if self.key is None else Dropout(self.rate, jax.random.fold_in(self.key, number))
+        return (
+            self if self.key is None else Dropout(self.rate, jax.random.fold_in(self.key, number))
+        )
 
     def __call__(self, x: Array) -> Array:
         if self.key is None or not self.rate:
@@ -86,7 +88,9 @@ class Trace(NamedTuple):
     extra: Array
 
 
-def linear(shape: Architecture, rows: int, columns: int, rngs: nnx.Rngs, gain: float = 1) -> nnx.Linear:
+def linear(
+    shape: Architecture, rows: int, columns: int, rngs: nnx.Rngs, gain: float = 1
+) -> nnx.Linear:
     """A linear layer that multiplies the variance of its input by `gain`."""
     init = nnx.initializers.variance_scaling(gain, "fan_in", "uniform")
     return nnx.Linear(rows, columns, use_bias=shape.use_bias, kernel_init=init, rngs=rngs)
@@ -96,7 +100,9 @@ def norm(shape: Architecture, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
     """The architecture's normalisation."""
     if shape.norm == "rms":
         return nnx.RMSNorm(shape.width, epsilon=shape.norm_epsilon, rngs=rngs)
-    return nnx.LayerNorm(shape.width, epsilon=shape.norm_epsilon, use_fast_variance=False, rngs=rngs)
+    return nnx.LayerNorm(
+        shape.width, epsilon=shape.norm_epsilon, use_fast_variance=False, rngs=rngs
+    )
 
 
 class Projections(nnx.Module):
@@ -141,7 +147,9 @@ class SelfAttention(Projections):
         rank, window = side.attention.aft_rank, side.attention.aft_window
         own: PairBias | ConvBias | None = None
         if side.aft_form in ("full", "local"):
-            own = PairBias(side.max_length, rank, window if side.aft_form == "local" else None, rngs)
+            own = PairBias(
+                side.max_length, rank, window if side.aft_form == "local" else None, rngs
+            )
         elif side.aft_form == "conv":
             own = ConvBias(shape.num_heads, window, rngs)
         self.positions = own

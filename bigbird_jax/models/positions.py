@@ -22,7 +22,9 @@ def relative_buckets(num_buckets: int, max_distance: int, causal: bool) -> np.nd
     size = np.maximum(-distance, 0) if causal else abs(distance)
     exact = side // 2
     # In float32, as T5 does it: rounding decides the bucket of some distances.
-    share = np.log(np.maximum(size, 1).astype(np.float32) / exact) / float(np.log(max_distance / exact))
+    share = np.log(np.maximum(size, 1).astype(np.float32) / exact) / float(
+        np.log(max_distance / exact)
+    )
     spaced = np.minimum(exact + (share * (side - exact)).astype(int), side - 1)
     bucket = np.where(size < exact, size, spaced) + (0 if causal else side * (distance > 0))
     spare = int(np.argmax(bucket != bucket[0])) - 1

@@ -62,7 +62,9 @@ def params(read: Callable[[str], np.ndarray], shape: Architecture) -> Params:
 
 
 def _layer_names(side: str, gated: bool) -> dict[str, str]:
-    mlp = {"hidden": "wi_0", "gate": "wi_1", "out": "wo"} if gated else {"hidden": "wi", "out": "wo"}
+    mlp = (
+        {"hidden": "wi_0", "gate": "wi_1", "out": "wo"} if gated else {"hidden": "wi", "out": "wo"}
+    )
     sublayers = [("attention", "SelfAttention", PROJECTIONS), ("mlp", "DenseReluDense", mlp)]
     if side == "decoder":
         sublayers.insert(1, ("cross", "EncDecAttention", PROJECTIONS))

@@ -112,7 +112,9 @@ class Transformer(nnx.Module):
         deviation = small if shape.scale_embeddings or tied_bare else 1.0
         self.embedding = nnx.Param(deviation * rngs.params.normal(size))
         if not shape.tie_embeddings:
-            self.output = nnx.Param((1.0 if shape.scale_logits else small) * rngs.params.normal(size))
+            self.output = nnx.Param(
+                (1.0 if shape.scale_logits else small) * rngs.params.normal(size)
+            )
         self.encoder = Stack(shape, spec.encoder, shape.encoder_layers, rngs)
         self.decoder = Stack(shape, spec.decoder, shape.decoder_layers, rngs)
 

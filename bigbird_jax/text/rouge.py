@@ -11,7 +11,9 @@ NAMES = tuple(kind + part for kind in KINDS for part in ("", "_precision", "_rec
 
 def rouge(reference: str, prediction: str) -> dict[str, float]:
     """Scores from 0 to 100: F1 under `rouge1`, with `rouge1_precision`, `rouge1_recall`, and so on."""
-    scores = _scorer().score(*("\n".join(split_sentences(text)) for text in (reference, prediction)))
+    scores = _scorer().score(
+        *("\n".join(split_sentences(text)) for text in (reference, prediction))
+    )
     values = [x for k in KINDS for x in (scores[k].fmeasure, scores[k].precision, scores[k].recall)]
     return {name: 100.0 * value for name, value in zip(NAMES, values, strict=True)}
 

@@ -48,7 +48,9 @@ def train_step(
     def share(params: Params, part: Batch, number: Array | int) -> Array:
         model, mask = spec.bind(params), part.source_mask_BxS
         memory, _ = model.encode(part.source_BxS, mask, dropout.fork(number), config.remat)
-        logits, _ = model.decode(memory, mask, part.previous_BxT, dropout.fork(number), config.remat)
+        logits, _ = model.decode(
+            memory, mask, part.previous_BxT, dropout.fork(number), config.remat
+        )
         return summed_loss(logits, part, config.label_smoothing) / num_tokens
 
     if config.accumulate == 1:

@@ -1,0 +1,99 @@
+"""The `bigbird-jax` command, and what all commands share: config flags and plain errors."""
+
+import argparse
+import importlib
+import importlib.util
+import sys
+import textwrap
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from bigbird_jax import __version__
+from bigbird_jax.config import StudyConfig, fields, find_config, load_config
+from bigbird_jax.errors import UserError, suggest
+
+COMMANDS = {"grid": "train and score every arm of a study"}
+
+
+def main() -> None:
+    """`bigbird-jax COMMAND ...`, which is `python -m experiments.COMMAND ...` in a checkout."""
+    listing = "\n".join(f"  {name:8}{purpose}" for name, purpose in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog="bigbird-jax",
+        epilog=f"commands:\n{listing}\n\nEach has its own --help.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("command", choices=COMMANDS)
+    name = parser.parse_args(sys.argv[1:2]).command
+    # A wheel holds the commands inside the package, and a checkout beside it.
+    package = "bigbird_jax.experiments"
+    if importlib.util.find_spec(package) is None:
+        package = "experiments"
+        sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    sys.argv[:2] = [f"bigbird-jax {name}"]
+    run_command(importlib.import_module(f"{package}.{name}").main)
+
+
+def run_command(command: Callable[[Sequence[str]], int]) -> None:
+    """Exits with the command's status. A user's mistake gets one message and status 2."""
+    try:
+        sys.exit(command(sys.argv[1:]))
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        print("\nInterrupted. The same command goes on from the last checkpoint.", file=sys.stderr)
+        sys.exit(130)
+
+
+def config_parser(description: str) -> argparse.ArgumentParser:
+    """A parser with --config, whose help lists every config field."""
+    lines = [
+        "config fields, as --config.FIELD=VALUE, with the values that a config file starts from:"
+    ]
+    for name, field in fields.settings_of(StudyConfig):
+        choices = field.metadata["choices"]
+        text = field.metadata["help"] + (f" One of: {', '.join(choices)}." if choices else "")
+        lines += [f"  {name} = {field.default!r}"]
+        lines += textwrap.wrap(text, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    lines += ["  overrides.ARM.FIELD", "      Changes a field for one arm, or defines a new arm."]
+    parser = argparse.ArgumentParser(
+        description=description,
+        epilog="\n".join(lines),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--config",
+        default="aft_bayes",
+        help="a config file, or a shipped one: smoke, aft_bayes (the default) or one_gpu",
+    )
+    return parser
+
+
+def parse_with_config(
+    parser: argparse.ArgumentParser, argv: Sequence[str]
+) -> tuple[argparse.Namespace, StudyConfig]:
+    """The command's own arguments, with `config` made a path, and the checked config."""
+    flags, others, remaining = {}, [], iter(argv)
+    for argument in remaining:
+        if not argument.startswith("--config."):
+            others.append(argument)
+            continue
+        name, equals, text = argument.removeprefix("--config.").partition("=")
+        flags[name] = text if equals else next(remaining, "--")
+        if not equals and flags[name].startswith("--"):
+            raise UserError(f"{argument} needs a value: {argument}=VALUE")
+    arguments, unknown = parser.parse_known_args(others)
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        known = [f"--{name}" for name in vars(arguments)]
+        known += [f"--config.{name}" for name, _ in fields.settings_of(StudyConfig)]
+        guess = f"--config.{word.lstrip('-')}"
+        hint = suggest(guess if guess in known else word, known, cutoff=0)
+        raise UserError(f"Unknown argument {unknown[0]}. {hint}")
+    arguments.config = find_config(arguments.config)
+    # A selector or mixer of the user's own may lie beside the config, or in the current folder.
+    sys.path += [str(Path.cwd()), str(arguments.config.parent)]
+    return arguments, load_config(arguments.config, flags)

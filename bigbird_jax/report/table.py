@@ -1,0 +1,67 @@
+"""The table that ends a grid, and what a reader must know before comparing its rows."""
+
+import textwrap
+from typing import Any
+
+from bigbird_jax.config.fields import flatten
+
+# A heading, the key in a run's results, and how to write it.
+COLUMNS = (
+    ("ROUGE-1", "rouge1", "{:.1f}"),
+    ("ROUGE-2", "rouge2", "{:.1f}"),
+    ("ROUGE-L", "rougeL", "{:.1f}"),
+    ("Lsum", "rougeLsum", "{:.1f}"),
+    ("loss", "eval_loss", "{:.3f}"),
+    ("train s", "train_seconds", "{:.0f}"),
+    ("compile s", "compile_seconds", "{:.0f}"),
+    ("s/summary", "seconds_per_summary", "{:.2f}"),
+    ("peak GB", "peak_gigabytes", "{:.1f}"),
+)
+FEW_PAPERS, FEW_SEEDS = 100, 3
+
+
+def format_results(results: dict[str, Any]) -> str:
+    """A row for each run, then notes."""
+    runs = results["runs"]
+    rows = [["arm", "seed", *(heading for heading, _, _ in COLUMNS)], *map(_row, runs)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    ]
+    notes = [f"{r['arm']}/seed_{r['seed']} failed: {r['error']}" for r in runs if r["error"]]
+    if finished := [run for run in runs if run["status"] == "finished"]:
+        notes += _caveats(finished)
+    return "\n".join([*lines, "", *(textwrap.fill(note, 100) for note in notes)])
+
+
+def _row(run: dict[str, Any]) -> list[str]:
+    name = run["arm"]
+    if run["status"] != "finished":
+        return [name, str(run["seed"]), run["status"], *["-"] * (len(COLUMNS) - 1)]
+    if name == "lead":
+        name = f"lead (Lead-{run['config']['lead_sentences']})"
+    values = run | {"peak_gigabytes": run["peak_memory_bytes"] / 1e9}
+    cells = ["-" if values[key] is None else form.format(values[key]) for _, key, form in COLUMNS]
+    return [name, str(run["seed"]), *cells]
+
+
+def _caveats(runs: list[dict[str, Any]]) -> list[str]:
+    papers = min(run["num_examples"] for run in runs)
+    seeds = len({run["seed"] for run in runs})
+    samples = dict.fromkeys(f"{run['num_examples']} {run['split']}" for run in runs)
+    notes = [f"ROUGE is mean F1, stemmed, over {' or '.join(samples)} papers."]
+    if papers < FEW_PAPERS or seeds < FEW_SEEDS:
+        notes.append(
+            f"So small a run cannot rank the arms: with {papers} papers and {seeds} "
+            f"seed{'s' * (seeds > 1)}, a gap between two rows may be chance."
+        )
+    models = [run for run in runs if run["config"]["system"] == "transformer"]
+    for what, group, key, ignored in (
+        ("settings", models, "config", ("attention.mixer", "attention.graph")),
+        ("environments", runs, "environment", ()),
+    ):
+        values = [flatten(run[key]) for run in group]
+        names = dict.fromkeys(name for value in values for name in value if name not in ignored)
+        if differing := [name for name in names if len({v.get(name) for v in values}) > 1]:
+            notes.append(f"The runs' {what} differ in: {', '.join(differing)}.")
+    return notes

@@ -1,0 +1,1 @@
+"""The runs of a grid, and the work folder that holds them."""

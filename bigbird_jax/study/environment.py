@@ -1,0 +1,107 @@
+"""What a result depends on besides its config: versions, commit, hardware and memory."""
+
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import resource
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from bigbird_jax import __version__
+
+PACKAGES = (
+    "jax",
+    "jaxlib",
+    "flax",
+    "optax",
+    "orbax-checkpoint",
+    "numpy",
+    "tokenizers",
+    "rouge-score",
+)
+
+
+def describe() -> dict[str, Any]:
+    """This process's environment. It starts JAX's backend, which claims any accelerator."""
+    device = jax.local_devices()[0]
+    cpu = re.search(r"model name\s*: (.*)", _read(Path("/proc/cpuinfo")))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return {
+        "versions": {
+            "bigbird-jax": __version__,
+            "python": platform.python_version(),
+            **{name: importlib.metadata.version(name) for name in PACKAGES},
+        },
+        **_commit(),
+        "system": platform.platform(),
+        "cpu": cpu[1] if cpu else platform.processor(),
+        "cores": cores,
+        "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        "backend": device.platform,
+        "device": device.device_kind,
+        "device_count": jax.local_device_count(),
+        "xla_flags": os.environ.get("XLA_FLAGS", ""),
+    }
+
+
+def device_notes(environment: dict[str, Any]) -> list[str]:
+    """The device in use, and a warning for each kind of accelerator left idle."""
+    backend, count = environment["backend"], environment["device_count"]
+    name = f"{environment['cpu']}, {environment['cores']} cores"
+    notes = [f"Device: {backend} ({name if backend == 'cpu' else environment['device']})"]
+    if backend == "cpu" and (gpu := _nvidia_gpu()):
+        notes.append(
+            f"Warning: this machine has a GPU that sits idle ({gpu}). Install JAX's CUDA build with "
+            "pip install 'jax[cuda12]', and check JAX_PLATFORMS and CUDA_VISIBLE_DEVICES."
+        )
+    if backend != "cpu" and count > 1:
+        notes.append(f"Warning: a run uses one device, so {count - 1} of {count} sit idle.")
+    return notes
+
+
+def peak_memory() -> dict[str, int | None]:
+    """This process's largest resident size, and its largest use of an accelerator's memory."""
+    # Linux carries ru_maxrss over from the parent process, but not VmHWM.
+    if own := re.search(r"VmHWM:\s*(\d+) kB", _read(Path("/proc/self/status"))):
+        host = int(own[1]) * 1024
+    else:
+        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        host *= 1 if sys.platform == "darwin" else 1024
+    device = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+    return {"peak_memory_bytes": host, "peak_device_memory_bytes": device}
+
+
+def _commit() -> dict[str, Any]:
+    root = Path(__file__).resolve().parents[2]
+    # Only a checkout's own repository counts, not one that happens to hold a virtual environment.
+    if (root / ".git").exists() and (
+        commit := _output("git", "-C", str(root), "rev-parse", "HEAD")
+    ):
+        changes = _output("git", "-C", str(root), "status", "--porcelain")
+        return {"commit": commit, "uncommitted_changes": bool(changes)}
+    installed = next(iter(importlib.metadata.distributions(name="bigbird-jax")), None)
+    origin = json.loads((installed and installed.read_text("direct_url.json")) or "{}")
+    return {"commit": origin.get("vcs_info", {}).get("commit_id"), "uncommitted_changes": None}
+
+
+def _nvidia_gpu() -> str:
+    found = re.search(r"^GPU \d+: ([^(\n]*)", _output("nvidia-smi", "-L"), re.MULTILINE)
+    return found[1].strip() if found else ""
+
+
+def _output(*command: str) -> str:
+    if shutil.which(command[0]) is None:
+        return ""
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    return result.stdout.strip() if result.returncode == 0 else ""
+
+
+def _read(path: Path) -> str:
+    return path.read_text() if path.exists() else ""

@@ -1,0 +1,56 @@
+"""Summarizing and scoring a sample of documents, in the same way for every system."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from bigbird_jax.data.corpus import Document
+from bigbird_jax.study.run_folder import RunFolder
+from bigbird_jax.systems.base import RunContext, System
+from bigbird_jax.text import rouge
+
+
+def predict(
+    system: System, documents: Sequence[Document], folder: RunFolder, context: RunContext
+) -> list[dict[str, Any]]:
+    """A line of predictions.jsonl for each document, going on from those already there."""
+    predictions = folder.recover_predictions()
+    with context.monitor.bar("summarize", "paper", len(documents), len(predictions)) as bar:
+        for document in documents[len(predictions) :]:
+            with context.clock.measure() as span:
+                summary = system.summarize(document.article)
+            loss = system.loss(document)
+            prediction = {
+                "id": document.id,
+                "reference": document.summary,
+                "prediction": summary.text,
+                "seconds": span.seconds,
+                **summary.details,
+                "loss": None if loss is None else loss.nats / loss.tokens,
+                "loss_tokens": None if loss is None else loss.tokens,
+                **rouge.rouge(document.summary, summary.text),
+            }
+            folder.append_prediction(prediction)
+            predictions.append(prediction)
+            bar.update()
+    return predictions
+
+
+def aggregate(predictions: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Means over documents, except for the loss, which is a mean over tokens."""
+
+    def column(name: str) -> list[Any]:
+        return [prediction[name] for prediction in predictions]
+
+    loss = perplexity = None
+    if predictions[0]["loss"] is not None:
+        loss = statistics.fmean(column("loss"), column("loss_tokens"))
+        perplexity = math.exp(loss) if loss < 700 else None
+    return {
+        "num_examples": len(predictions),
+        **{name: statistics.fmean(column(name)) for name in rouge.NAMES},
+        "eval_loss": loss,
+        "perplexity": perplexity,
+        "seconds_per_summary": statistics.fmean(column("seconds")),
+    }

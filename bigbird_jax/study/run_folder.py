@@ -1,0 +1,97 @@
+"""One run's folder: what was asked of it, its predictions, and its result."""
+
+import dataclasses
+import json
+import os
+import urllib.parse
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from bigbird_jax import files
+from bigbird_jax.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    """WORKDIR/ARM/seed_N. The study's results are derived from these folders alone."""
+
+    workdir: Path
+    arm: str
+    seed: int
+
+    @property
+    def name(self) -> Path:
+        """The folder, from the work folder or from its tensorboard/."""
+        return Path(urllib.parse.quote(self.arm, safe="@=:,+"), f"seed_{self.seed}")
+
+    @property
+    def path(self) -> Path:
+        """The folder itself."""
+        return self.workdir / self.name
+
+    @property
+    def label(self) -> str:
+        """The run's name in messages."""
+        return f"{self.arm}/seed_{self.seed}"
+
+    def lock(self) -> filelock.BaseFileLock:
+        """Held by whoever writes here. The system frees it if its holder dies."""
+        return filelock.FileLock(self.path / ".lock", blocking=False)
+
+    def read(self, name: str) -> dict[str, Any] | None:
+        """The contents of run.json or result.json, or None if it is not there yet."""
+        path = self.path / name
+        if not path.exists():
+            return None
+        try:
+            contents = json.loads(path.read_bytes())
+            newer = contents.pop("format_version") > FORMAT_VERSION
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UserError(f"{path} is damaged ({error!r}). Delete it to go on.") from error
+        if newer:
+            raise UserError(f"{path} was written by a newer bigbird-jax. Upgrade to open it.")
+        return contents
+
+    def write(self, name: str, contents: dict[str, Any]) -> None:
+        """Replaces run.json or result.json."""
+        files.write_json(self.path / name, {"format_version": FORMAT_VERSION, **contents})
+
+    def result(self) -> dict[str, Any]:
+        """The run's row of results. Until it has ended, its status is `pending`."""
+        pending = {"arm": self.arm, "seed": self.seed, "status": "pending"}
+        return self.read("result.json") or pending
+
+    def write_failure(self, message: str) -> None:
+        """Ends the run with no scores. Running the grid again tries it again."""
+        failure = {"arm": self.arm, "seed": self.seed, "status": "failed", "error": message}
+        self.write("result.json", failure)
+
+    def has_work(self) -> bool:
+        """Whether there is a checkpoint, a prediction or a score here to lose."""
+        saved = any(path.name.isdigit() for path in self.path.glob("checkpoints/*"))
+        return saved or (self.path / "predictions.jsonl").exists() or self.is_finished()
+
+    def is_finished(self) -> bool:
+        """Whether the run has its scores."""
+        return bool(self.result()["status"] == "finished")
+
+    def recover_predictions(self) -> list[dict[str, Any]]:
+        """The predictions so far. A last line that a crash cut short is removed."""
+        path = self.path / "predictions.jsonl"
+        if not path.exists():
+            return []
+        whole, newline, _ = path.read_bytes().rpartition(b"\n")
+        os.truncate(path, len(whole + newline))
+        try:
+            return [json.loads(line) for line in whole.splitlines()]
+        except ValueError as error:
+            raise UserError(f"{path} is damaged ({error}). Delete it to go on.") from error
+
+    def append_prediction(self, prediction: dict[str, Any]) -> None:
+        """Adds a line to predictions.jsonl."""
+        with (self.path / "predictions.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(prediction, allow_nan=False) + "\n")

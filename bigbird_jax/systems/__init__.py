@@ -1,0 +1,1 @@
+"""What an arm is: something that can fit, then summarize."""

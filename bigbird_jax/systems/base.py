@@ -1,0 +1,56 @@
+"""The one interface through which the grid meets every system, so that one timer serves all."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from bigbird_jax.config import RunConfig
+from bigbird_jax.data.corpus import Corpus, Document
+from bigbird_jax.monitor import Monitor
+from bigbird_jax.timing import Clock
+
+
+@dataclasses.dataclass(frozen=True)
+class RunContext:
+    """What a run gives its system."""
+
+    config: RunConfig
+    seed: int
+    folder: Path
+    clock: Clock
+    monitor: Monitor
+
+
+class Fitted(NamedTuple):
+    """What fitting took. None where it does not apply."""
+
+    steps: int | None = None
+    train_seconds: float | None = None
+    parameters: int | None = None
+
+
+class Summary(NamedTuple):
+    """A summary, with further fields for its line in predictions.jsonl."""
+
+    text: str
+    details: dict[str, Any]
+
+
+class Loss(NamedTuple):
+    """The cross-entropy of a reference summary."""
+
+    nats: float
+    tokens: int
+
+
+class System(Protocol):
+    """Built from a `RunContext`."""
+
+    def fit(self, corpus: Corpus) -> Fitted:
+        """Learns from the training split, going on from whatever the run's folder holds."""
+
+    def summarize(self, article: str) -> Summary:
+        """The call that is timed. It never sees the reference."""
+
+    def loss(self, document: Document) -> Loss | None:
+        """None for a system that gives no probabilities."""

@@ -1,0 +1,1 @@
+"""One short ml_collections file for each study."""

@@ -1,0 +1,31 @@
+"""Every arm, tiny and from scratch, with no network: a check that everything runs.
+
+python -m experiments.grid --config configs/smoke.py
+"""
+
+from ml_collections import ConfigDict
+
+from bigbird_jax.config import default_config
+
+
+def get_config() -> ConfigDict:
+    """The study."""
+    config = default_config()
+    config.model.init = ""
+    config.model.architecture.update(
+        vocab_size=512,
+        width=32,
+        num_heads=2,
+        head_dim=16,
+        mlp_width=64,
+        encoder_layers=2,
+        decoder_layers=2,
+    )
+    config.data.update(max_input_length=128, max_target_length=32, num_buckets=1)
+    config.attention.update(block_size=8, num_extra=2, rounds=2)
+    config.train.update(
+        steps=40, batch_size=2, learning_rate=1e-2, checkpoint_every=20, eval_every=20
+    )
+    config.decode.update(min_length=8, max_length=32)
+    config.eval.num_examples = 4
+    return config
