@@ -53,10 +53,15 @@ def check_study(study: StudyConfig) -> None:
                 f"--config.arms=mine --config.overrides.mine.{path}={values[path]}"
             )
     listed = {arm.split("@")[0] for arm in study.arms}
-    for name in study.overrides:
+    for name, changes in study.overrides.items():
         if not re.fullmatch(r"\w[\w-]*", name) or name == "tensorboard":
             raise UserError(f"{name!r} cannot name an arm: use letters, digits, _ and -.")
-    for arm in [*study.arms, *(study.overrides.keys() - listed)]:
+        # An unused arm that names no attention of its own is most likely a misspelt one.
+        if name not in {*ARMS, *listed} and not changes.keys() & set(SET_BY_ARMS):
+            raise UserError(
+                f"overrides.{name} changes no arm of this study. {suggest(name, sorted(listed))}"
+            )
+    for arm in study.arms:
         arm_config(study, arm)
 
 

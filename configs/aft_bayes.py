@@ -1,0 +1,20 @@
+"""The default study: t5-small in every arm, on ACL papers, in under half an hour on two cores.
+
+python -m experiments.grid --config configs/aft_bayes.py
+"""
+
+from ml_collections import ConfigDict
+
+from bigbird_jax.config import default_config
+
+
+def get_config() -> ConfigDict:
+    """The study. docs/config.md lists every field."""
+    config = default_config()
+    config.arms = ("aft", "bigbird", "aft_sparse", "bayes", "aft_bayes", "full", "lead")
+    config.seeds = (0,)
+    config.model.init = "google-t5/t5-small"
+    config.data.update(source="aclsum", max_input_length=2048)
+    config.train.update(steps=30, warmup_steps=3, learning_rate=5e-4)
+    config.eval.update(split="test", num_examples=32)
+    return config

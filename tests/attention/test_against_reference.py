@@ -1,0 +1,87 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bigbird_jax.attention import BlockPattern, RelativeBias, attend, reference
+from tests.attention.cases import GRAPHS, assert_matches_reference, inputs, make_bias
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+@pytest.mark.parametrize(
+    ("mixer", "bias"),
+    [
+        ("softmax", None),
+        ("softmax", "relative"),
+        ("aft", None),
+        ("aft", "relative"),
+        ("aft", "full"),
+        ("aft", "local"),
+    ],
+)
+def test_values_and_gradients_match_the_equation(mixer, bias, graph):
+    # Dense paths work in chunks of up to 256 tokens, so they need longer inputs to use several.
+    lengths = (43, 22, 0) if "pattern" in GRAPHS[graph] else (275, 70, 0)
+    q, k, v, mask = inputs(lengths)
+    assert_matches_reference(q, k, v, mask, make_bias(bias, lengths[0]), mixer, **GRAPHS[graph])
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+def test_aft_is_right_with_keys_of_ten_thousand(graph):
+    q, k, v, mask = inputs((150, 81))
+    k += np.random.default_rng(3).choice([-1e4, 1e4], k.shape, p=[0.97, 0.03]).astype(np.float32)
+    assert_matches_reference(q, k, v, mask, make_bias("relative", 150), "aft", **GRAPHS[graph])
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+def test_aft_is_right_with_a_bias_as_large_as_t5s(graph):
+    q, k, v, mask = inputs((150, 81))
+    table = np.random.default_rng(4).uniform(-20, 48, (2, 41)).astype(np.float32)
+    bias = RelativeBias(jax.numpy.asarray(table))
+    assert_matches_reference(q, 5 * k, v, mask, bias, "aft", **GRAPHS[graph])
+
+
+@pytest.mark.parametrize("mixer", ["softmax", "aft"])
+def test_the_accelerator_path_matches_the_equation(mixer, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    q, k, v, mask = inputs((41, 20))
+    assert_matches_reference(q, k, v, mask, make_bias("relative", 41), mixer, **GRAPHS["bayes"])
+
+
+@pytest.mark.slow
+@settings(max_examples=12)
+@given(
+    pattern=st.builds(
+        BlockPattern, st.integers(1, 7), st.sampled_from([1, 3, 5]), *[st.integers(0, 4)] * 2
+    ),
+    lengths=st.tuples(st.integers(1, 50), st.integers(0, 50)),
+    mixer=st.sampled_from(["softmax", "aft"]),
+    selector=st.sampled_from(["random", "bayes"]),
+    reach=st.integers(0, 12),
+)
+def test_any_pattern_at_any_length_matches_the_equation(pattern, lengths, mixer, selector, reach):
+    q, k, v, mask = inputs(lengths)
+    bias = make_bias("relative", max(lengths), reach=reach)
+    assert_matches_reference(q, k, v, mask, bias, mixer, pattern=pattern, selector=selector)
+
+
+def test_cross_attention_matches_jax():
+    q, k, v, mask = inputs((30, 11))
+    wanted = jax.nn.dot_product_attention(q[:, :7], k, v, mask=mask[:, None, None])
+    np.testing.assert_allclose(attend(q[:, :7], k, v, mask=mask).output, wanted, atol=1e-5)
+
+
+def test_the_reference_graph_is_the_one_in_the_docs():
+    picks = np.full((7, 1), -1)
+    picks[2] = 4
+    sees = reference.block_graph(BlockPattern(1, 3, 2, 1), 6, picks)
+    assert ["".join(".#"[int(x)] for x in row) for row in sees] == [
+        "######.",
+        "###..#.",
+        "######.",
+        "#.####.",
+        "#..###.",
+        "######.",
+        ".......",
+    ]

@@ -1,0 +1,115 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.stats
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bigbird_jax.attention import BayesSelector, BlockPattern, attend, gp, reference
+from bigbird_jax.attention.bayes import ACQUISITIONS
+from tests.attention.cases import PATTERN, assert_matches_reference, inputs
+
+
+def assert_valid(extra, lengths, pattern):
+    """Picks are real, distinct and outside the fixed blocks, and no slot is empty without need."""
+    for picks_HxNxM, length in zip(np.asarray(extra), lengths, strict=True):
+        real = -(-length // pattern.block_size)
+        fixed = reference.block_graph(pattern, real, picks_HxNxM[0, :, :0])
+        for head, row in np.ndindex(picks_HxNxM.shape[:2]):
+            allowed = {j for j in range(real) if row < real and not fixed[row, j]}
+            picks = [j for j in picks_HxNxM[head, row] if j != -1]
+            assert set(picks) <= allowed
+            assert len(set(picks)) == len(picks) == min(len(allowed), pattern.num_extra)
+
+
+@pytest.mark.parametrize(
+    ("mixer", "selector"),
+    [
+        ("softmax", "random"),
+        ("aft", "bayes"),
+        *(("softmax", BayesSelector(acquisition=name)) for name in ACQUISITIONS),
+    ],
+)
+@settings(max_examples=25)
+@given(
+    lengths=st.tuples(*[st.integers(0, 64)] * 2),
+    size=st.sampled_from([0, 1, 1e4, 1e18]),
+    constant=st.booleans(),
+)
+def test_picks_are_valid_at_any_length_and_size(mixer, selector, lengths, size, constant):
+    q, k, v, mask = inputs(lengths, padded=64)
+    q, k = (np.float32(size) * (np.ones_like(x) if constant else x) for x in (q, k))
+    result = attend(q, k, v, mask=mask, pattern=PATTERN, selector=selector, mixer=mixer)
+    assert result.extra.dtype == jnp.int32
+    assert_valid(result.extra, lengths, PATTERN)
+
+
+def test_random_blocks_are_uniform_and_follow_the_key_layer_and_head():
+    q, k, v, _ = inputs((48,), heads=600, dim=1)
+
+    def picks(q=q, **options):
+        return np.asarray(attend(q, k, v, pattern=PATTERN, **options).extra[0])
+
+    counts = np.bincount(picks()[:, 5].ravel(), minlength=12)
+    assert scipy.stats.chisquare(counts[[1, 2, 3, 7, 8, 9, 10]]).pvalue > 0.01
+    np.testing.assert_array_equal(picks(), picks(q=-q))
+    assert (picks() != picks(layer=1)).any()
+    assert (picks() != picks(key=jax.random.key(1))).any()
+
+
+def test_bad_picks_of_a_users_selector_are_ignored():
+    def careless(head):
+        return jnp.tile(jnp.array([5, 5, 0, 99, -7, 10]), (len(head.mask), 1))
+
+    q, k, v, mask = inputs((36,), padded=48)
+    options = {"pattern": BlockPattern(4, 3, 2, 6), "selector": careless}
+    extra = attend(q, k, v, mask=mask, **options).extra
+    np.testing.assert_array_equal(extra[0, 0, 2], [5, -1, -1, -1, -1, -1])
+    assert_matches_reference(q, k, v, mask, None, "softmax", **options)
+
+
+@pytest.mark.parametrize("mixer", ["softmax", "aft"])
+def test_the_bayesian_selector_finds_a_planted_block_wherever_it_lies(mixer):
+    for block in (1, 2, 3, 4, 12, 15, 18):
+        q, k, v, _ = inputs((80,), dim=8, seed=block)
+        q[:, 32:36] += 2
+        k[:, 4 * block : 4 * block + 4] += 2
+        extra = attend(q, k, v, pattern=PATTERN, selector="bayes", mixer=mixer).extra
+        assert (extra[0, :, 8] == block).any(1).all()
+
+
+def test_what_the_bayesian_selector_observes_changes_its_later_picks():
+    q, k, v, _ = inputs((160,), dim=8)
+    once, twice = (
+        attend(2 * q, 2 * k, v, pattern=PATTERN, selector=BayesSelector(rounds=n)).extra
+        for n in (1, 2)
+    )
+    np.testing.assert_array_equal(once[..., 0], twice[..., 0])
+    assert (once[..., 1] != twice[..., 1]).any()
+
+
+def test_the_posterior_is_that_of_a_textbook_gp():
+    rng, n = np.random.default_rng(0), 7
+    x, y = rng.normal(size=(3, n, n)), rng.normal(size=(n, n))
+    seen = (rng.random((n, n)) < 0.4) | np.eye(n, dtype=bool)
+    row, column = np.indices((n, n)).reshape(2, -1)
+    features, at = x.reshape(3, -1), seen.ravel()
+    # A huge same-row variance is the flat prior on each row's offset.
+    kernel = (
+        features.T @ features + 0.03 * (column == column[:, None]) + 1e6 * (row == row[:, None])
+    )
+    gain = np.linalg.solve(kernel[at][:, at] + 0.3 * np.eye(at.sum()), kernel[at]).T
+    got = gp.posterior(*map(jnp.asarray, (x, y, seen)), 0.03, 0.3)
+    np.testing.assert_allclose(got.mean_NxN.ravel(), gain @ y.ravel()[at], atol=1e-4)
+    np.testing.assert_allclose(
+        got.variance_NxN.ravel(), np.diag(kernel - gain @ kernel[at]), atol=1e-4
+    )
+
+
+def test_expected_improvement_is_the_integral():
+    mean, deviation = np.array([-9.0, -5.5, -2, 0, 3]), 0.8
+    got = BayesSelector(acquisition="ei").acquire(jnp.asarray(mean), deviation**2, 0.0, None)
+    z = mean / deviation
+    wanted = deviation * (scipy.stats.norm.pdf(z) + z * scipy.stats.norm.cdf(z))
+    np.testing.assert_allclose(got, np.log(wanted), atol=2e-3)

@@ -1,0 +1,16 @@
+import hypothesis
+import jax
+import pytest
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+# The programs here are tiny, so compiling them well would take far longer than running them.
+jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_compiled_programs():
+    """Each program holds memory maps, of which a process may have only so many."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,44 @@
+import time
+
+import jax.numpy as jnp
+import numpy as np
+
+from bigbird_jax.attention import BlockPattern
+from bigbird_jax.study.environment import describe, device_notes
+from bigbird_jax.systems.graph_image import FIXED, PICKED, UNSEEN, graph_image
+from bigbird_jax.timing import Clock
+
+
+def test_compilation_is_counted_once_for_each_shape_and_in_no_span(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+
+    def slow_to_compile(x):
+        now[0] += 100
+        return 2 * x
+
+    clock = Clock()
+    double = clock.compiled(slow_to_compile)
+    with clock.measure() as span:
+        for size in (2, 2, 3):
+            assert double(jnp.ones(size)).sum() == 2 * size
+            now[0] += 1
+    assert (span.seconds, clock.compile_seconds) == (3, 200)
+
+
+def test_an_idle_gpu_gets_a_warning(tmp_path, monkeypatch):
+    on_cpu = describe() | {"backend": "cpu"}
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert len(device_notes(on_cpu)) == 1
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Some Card (UUID: GPU-1)'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    assert "sits idle (Some Card)" in device_notes(on_cpu)[1]
+    assert len(device_notes(on_cpu | {"backend": "gpu", "device_count": 1})) == 1
+    assert "3 of 4 sit idle" in device_notes(on_cpu | {"backend": "gpu", "device_count": 4})[1]
+
+
+def test_the_graph_image_tells_picks_from_fixed_blocks():
+    extra = np.full((1, 10, 1), -1)
+    extra[0, 2] = 5
+    row = graph_image(BlockPattern(4, 3, 2, 1), 30, extra)[4 + 2 * 24, 4:-4:24]
+    assert list(map(tuple, row)) == [*[FIXED] * 4, UNSEEN, PICKED, UNSEEN, FIXED]
