@@ -70,7 +70,8 @@ def attend_by_search(
     def observe(f_NxN: Array, cells: Partial, rows_N: Array, columns_NxM: Array) -> Array:
         lse_NxMxTxD = jax.lax.stop_gradient(cells).log_weight()
         share_NxMxT = jax.nn.sigmoid(lse_NxMxTxD - z_NxTxD[rows_N, None]).mean(3)
-        share_NxM = share_NxMxT.mean(2, where=head.mask[rows_N, None])
+        real_Nx1xT = head.mask[rows_N, None]
+        share_NxM = (share_NxMxT * real_Nx1xT).sum(2) / jnp.maximum(real_Nx1xT.sum(2), 1)
         f_NxM = jnp.log(jnp.maximum(share_NxM, SMALLEST_SHARE))
         cell = f_NxN.at[rows_N[:, None], columns_NxM]
         return cell.set(f_NxM, mode="drop", wrap_negative_indices=False)

@@ -30,7 +30,7 @@ def read_folder(folder: Path) -> Corpus:
                 notes.append(f"{path}: skipped {skipped} with an empty article or summary.")
     if not splits:
         raise UserError(
-            f"data.source: {folder} has no train.jsonl, validation.jsonl or test.jsonl, plain or .gz."
+            f"data.source: {folder} has no train.jsonl, validation.jsonl or test.jsonl (or .gz)."
         )
     return Corpus(splits, notes)
 

@@ -180,7 +180,8 @@ class SelfAttention(Projections):
         batch, _, length, _ = cache.k_BxHxLxD.shape
         y = attend_cached(
             self.heads(self.query, x_Bx1xE),
-            *cache,
+            cache.k_BxHxLxD,
+            cache.v_BxHxLxD,
             jnp.broadcast_to(jnp.arange(length) <= position, (batch, length)),
             position=position,
             mixer=self.side.attention.mixer,

@@ -38,7 +38,7 @@ def architecture(config: Mapping[str, Any], separate_output: bool) -> Architectu
         positions="relative",
         relative_buckets=config.get("relative_attention_num_buckets", 32),
         relative_distance=config.get("relative_attention_max_distance", 128),
-        # The original T5 ties and scales; later ones do neither, whatever newer configs say of tying.
+        # The first T5 ties and scales; later ones do neither, though a config may say they tie.
         tie_embeddings=(tied and scaled) or not separate_output,
         scale_embeddings=False,
         scale_logits=scaled,

@@ -58,7 +58,7 @@ def device_notes(environment: dict[str, Any]) -> list[str]:
     notes = [f"Device: {backend} ({name if backend == 'cpu' else environment['device']})"]
     if backend == "cpu" and (gpu := _nvidia_gpu()):
         notes.append(
-            f"Warning: this machine has a GPU that sits idle ({gpu}). Install JAX's CUDA build with "
+            f"Warning: this machine has a GPU that sits idle ({gpu}). Install JAX's CUDA build: "
             "pip install 'jax[cuda12]', and check JAX_PLATFORMS and CUDA_VISIBLE_DEVICES."
         )
     if backend != "cpu" and count > 1:

@@ -108,9 +108,11 @@ def _check_attention(arm: str, config: RunConfig) -> None:
     """Traces the arm's attention, so that a fault in a user's function shows before training."""
     side = Side(config.attention, False, config.data.max_input_length, 0)
     x = jax.ShapeDtypeStruct((1, side.max_length, 2, 8), jnp.float32)
-    options = {"pattern": side.pattern, "selector": side.selector, "mixer": side.attention.mixer}
+    pattern, selector, mixer = side.pattern, side.selector, side.attention.mixer
     try:
-        jax.eval_shape(functools.partial(attend, **options), x, x, x)
+        jax.eval_shape(
+            lambda x: attend(x, x, x, pattern=pattern, selector=selector, mixer=mixer), x
+        )
     except UserError as error:
         raise UserError(f"Arm {arm}: {error}") from error
     except Exception as error:

@@ -10,7 +10,7 @@ NAMES = tuple(kind + part for kind in KINDS for part in ("", "_precision", "_rec
 
 
 def rouge(reference: str, prediction: str) -> dict[str, float]:
-    """Scores from 0 to 100: F1 under `rouge1`, with `rouge1_precision`, `rouge1_recall`, and so on."""
+    """From 0 to 100: F1 under `rouge1`, with `rouge1_precision`, `rouge1_recall`, and so on."""
     scores = _scorer().score(
         *("\n".join(split_sentences(text)) for text in (reference, prediction))
     )
