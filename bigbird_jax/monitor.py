@@ -1,23 +1,35 @@
 """What a user watches during a run: progress bars, and TensorBoard."""
 
 import html
+import io
 import sys
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tensorboardX import FileWriter, summary
-from tensorboardX.proto.event_pb2 import Event, SessionLog
+import PIL.Image
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 
 
 class Monitor:
-    """One run's bars, on standard error, and its TensorBoard folder."""
+    """One run's bars, on standard error, and its TensorBoard folder.
+
+    It writes TensorBoard's records itself, since the ready-made writers load TensorFlow or
+    PyTorch wherever they are installed, which would count in the run's memory.
+    """
 
     def __init__(self, label: str, folder: Path) -> None:
         self._label = label
-        self._writer = FileWriter(str(folder), flush_secs=5)
+        folder.mkdir(parents=True, exist_ok=True)
+        self._writer = RecordWriter((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
+        self._write(0, file_version="brain.Event:2")
 
     def bar(self, task: str, unit: str, total: int, done: int = 0) -> "tqdm[Any]":
         """A bar with the time remaining. In a log file it is redrawn less often."""
@@ -32,29 +44,33 @@ class Monitor:
 
     def rewind(self, step: int) -> None:
         """Makes TensorBoard forget what an interrupted attempt logged after this step."""
-        self._writer.add_event(Event(session_log=SessionLog(status=SessionLog.START)), step + 1)
+        self._write(step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         """A point on each named curve."""
-        for name, value in values.items():
-            self._writer.add_summary(summary.scalar(name, value), step)
+        points = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
+        self._write(step, summary=Summary(value=points))
 
     def texts(self, step: int, name: str, texts: Mapping[str, str]) -> None:
         """Titled paragraphs. TensorBoard reads Markdown, so the texts go in as escaped HTML."""
         parts = (f"<h4>{html.escape(k)}</h4><p>{html.escape(v)}</p>" for k, v in texts.items())
-        self._writer.add_summary(summary.text(name, f"<div>{''.join(parts)}</div>"), step)
+        self._write(step, summary=text_pb(name, f"<div>{''.join(parts)}</div>"))
 
     def image(self, step: int, name: str, pixels_HxWx3: np.ndarray) -> None:
         """An RGB image of bytes."""
-        self._writer.add_summary(summary.image(name, pixels_HxWx3, dataformats="HWC"), step)
+        png, (height, width, _) = io.BytesIO(), pixels_HxWx3.shape
+        PIL.Image.fromarray(pixels_HxWx3).save(png, "PNG")
+        image = Summary.Image(height=height, width=width, encoded_image_string=png.getvalue())
+        self._write(step, summary=Summary(value=[Summary.Value(tag=name, image=image)]))
 
     def hparams(self, settings: Mapping[str, Any]) -> None:
-        """The run's one row in the HParams table. Its columns are the last of each scalar."""
-        # The first of the three, a list of columns, is left out: it would hide other runs' columns.
-        _, start, end = summary.hparams(dict(settings), {})
-        self._writer.add_summary(start)
-        self._writer.add_summary(end)
+        """The run's one row in the HParams table, which also shows the last of each scalar."""
+        self._write(0, summary=hparams_pb(dict(settings), trial_id=self._label))
 
     def close(self) -> None:
-        """Writes all that is pending."""
+        """Closes the file."""
         self._writer.close()
+
+    def _write(self, step: int, **contents: Any) -> None:
+        self._writer.write(Event(wall_time=time.time(), step=step, **contents).SerializeToString())
+        self._writer.flush()

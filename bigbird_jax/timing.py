@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 
+QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+
 
 @dataclasses.dataclass
 class Span:
@@ -19,8 +21,9 @@ class Span:
 class Clock:
     """A run's one timer. What `compiled` functions spend compiling counts in no span."""
 
-    def __init__(self) -> None:
+    def __init__(self, quick_compile: bool = False) -> None:
         self.compile_seconds = 0.0
+        self._compiler_options = _known(QUICK_COMPILE) if quick_compile else {}
 
     @contextlib.contextmanager
     def measure(self) -> Iterator[Span]:
@@ -40,8 +43,18 @@ class Clock:
                 # Work still queued on the device would otherwise finish on compilation's time.
                 jax.block_until_ready(arguments)
                 start = time.perf_counter()
-                programs[shapes] = jitted.lower(*arguments).compile()
+                programs[shapes] = jitted.lower(*arguments).compile(self._compiler_options)
                 self.compile_seconds += time.perf_counter() - start
             return programs[shapes](*arguments)
 
         return call
+
+
+def _known(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of the options that this version of XLA has."""
+    known, nothing = {}, jax.jit(lambda: 0).lower()
+    for name, value in options.items():
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            nothing.compile({name: value})
+            known[name] = value
+    return known

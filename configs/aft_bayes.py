@@ -15,6 +15,6 @@ def get_config() -> ConfigDict:
     config.seeds = (0,)
     config.model.init = "google-t5/t5-small"
     config.data.update(source="aclsum", max_input_length=2048)
-    config.train.update(steps=30, warmup_steps=3, learning_rate=5e-4)
+    config.train.update(steps=20, warmup_steps=3, learning_rate=1e-3)
     config.eval.update(split="test", num_examples=32)
     return config

@@ -31,6 +31,6 @@ def get_config() -> ConfigDict:
         eval_every=50,
         eval_examples=32,
     )
-    config.decode.update(beams=4, max_length=256)
+    config.decode.update(beams=4, min_length=100, max_length=256)
     config.eval.num_examples = 0
     return config

@@ -11,6 +11,7 @@ from bigbird_jax.config import default_config
 def get_config() -> ConfigDict:
     """The study."""
     config = default_config()
+    config.quick_compile = True
     config.model.init = ""
     config.model.architecture.update(
         vocab_size=512,

@@ -1,3 +1,5 @@
+import os
+
 import hypothesis
 import jax
 import pytest
@@ -7,6 +9,10 @@ hypothesis.settings.load_profile("seeded")
 
 # The programs here are tiny, so compiling them well would take far longer than running them.
 jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version__.startswith("0.10."):
+    os.environ["XLA_FLAGS"] = (
+        os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
+    )
 
 
 @pytest.fixture(autouse=True, scope="module")

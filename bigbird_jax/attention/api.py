@@ -97,7 +97,7 @@ def attend(
 
 def attend_cached(
     q_BxTxHxD: Array,
-    k_BxHxSxD: Array,
+    k_BxHxDxS: Array,
     v_BxHxSxD: Array,
     visible_BxS: Array,
     *,
@@ -106,9 +106,12 @@ def attend_cached(
     bias: Bias | None = None,
     scale: float | None = None,
 ) -> Array:
-    """[B, T, H, D]: T queries, all at `position`, over a cache that is laid out head by head."""
+    """[B, T, H, D]: T queries, all at `position`, over a cache.
+
+    The keys are stored transposed, as q @ k.T reads them, or each token would copy them all.
+    """
     mix = find_mixer(mixer)
-    _, num_heads, num_keys, head_dim = k_BxHxSxD.shape
+    _, num_heads, num_keys, head_dim = v_BxHxSxD.shape
     bias_ = NoBias() if bias is None else bias
     bias_Hx1xS = jax.vmap(lambda h: bias_.head(h).strip(jnp.asarray(position), 1, num_keys))(
         jnp.arange(num_heads)
@@ -116,7 +119,7 @@ def attend_cached(
     over_heads = jax.vmap(lambda *args: mix(*args).output(), (1, 0, 0, 0, None), out_axes=1)
     return jax.vmap(over_heads, (0, 0, 0, None, 0))(
         q_BxTxHxD * _query_scale(mix, scale, head_dim),
-        k_BxHxSxD,
+        k_BxHxDxS.swapaxes(2, 3),
         v_BxHxSxD,
         bias_Hx1xS,
         visible_BxS[:, None],

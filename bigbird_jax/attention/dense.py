@@ -26,15 +26,20 @@ def attend_dense(
     num_chunks = -(-len(q_TxD) // QUERIES_AT_ONCE)
     size = -(-len(q_TxD) // num_chunks)
 
-    def attend_chunk(start: Array, chunk_TxD: Array) -> Array:
+    columns_1xM = jnp.arange(-(-len(k_SxD) // size))[None]
+
+    def attend_chunk(row: Array, chunk_TxD: Array) -> Array:
         visible = mask_S[None]
         if causal:
-            visible &= jnp.arange(len(k_SxD)) <= start + jnp.arange(size)[:, None]
-        return mixer(chunk_TxD, k_SxD, v_SxD, bias.strip(start, size, len(k_SxD)), visible).output()
+            visible &= jnp.arange(len(k_SxD)) <= row * size + jnp.arange(size)[:, None]
+        # Whole tiles: XLA would fuse a strip's index arithmetic into exp, and not vectorise it.
+        bias_TxMxS = bias.tiles(row[None], columns_1xM, size)[0].swapaxes(0, 1)
+        bias_TxS = jax.lax.collapse(bias_TxMxS, 1)[:, : len(k_SxD)]
+        return mixer(chunk_TxD, k_SxD, v_SxD, bias_TxS, visible).output()
 
     if num_chunks == 1:
         return attend_chunk(jnp.int32(0), q_TxD)
-    chunks = (jnp.arange(num_chunks) * size, to_blocks(q_TxD, size))
+    chunks = (jnp.arange(num_chunks), to_blocks(q_TxD, size))
     output = jax.lax.map(jax.checkpoint(lambda x: attend_chunk(*x), prevent_cse=False), chunks)
     return jax.lax.collapse(output, 0, 2)
 

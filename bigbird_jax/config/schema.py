@@ -94,23 +94,23 @@ class AttentionConfig:
 class TrainConfig:
     """Fine-tuning, or training from scratch."""
 
-    steps: int = setting(60, "Optimiser steps.", at_least=0)
+    steps: int = setting(20, "Optimiser steps.", at_least=0)
     batch_size: int = setting(1, "Documents in one forward pass.", at_least=1)
     accumulate: int = setting(1, "Forward passes in one step.", at_least=1)
     optimizer: str = setting("adam", "The update rule.", choices=("adam", "adamw", "adafactor"))
-    learning_rate: float = setting(5e-4, "The peak rate, at the end of the warm-up.", above=0)
+    learning_rate: float = setting(1e-3, "The peak rate, at the end of the warm-up.", above=0)
     schedule: str = setting(
         "cosine", "Decay to 0, or as 1 / sqrt(step).", choices=("cosine", "noam")
     )
-    warmup_steps: int = setting(5, "Steps of linear warm-up.", at_least=0)
+    warmup_steps: int = setting(3, "Steps of linear warm-up.", at_least=0)
     weight_decay: float = setting(0.01, "AdamW's decay of matrices.", at_least=0)
     label_smoothing: float = setting(0.0, "Target mass spread evenly.", at_least=0, below=1)
     clip_norm: float = setting(1.0, "The largest gradient norm; 0 for no limit.", at_least=0)
     dropout: float = setting(0.0, "On embeddings, sublayers and hidden units.", at_least=0, below=1)
     remat: bool = setting(False, "Recompute each layer in the backward pass, to save memory.")
     log_every: int = setting(1, "Steps between waits for the device, to log.", at_least=1)
-    checkpoint_every: int = setting(20, "Steps between checkpoints; 0 for the last.", at_least=0)
-    eval_every: int = setting(30, "Steps between validation losses; 0 for none.", at_least=0)
+    checkpoint_every: int = setting(10, "Steps between checkpoints; 0 for the last.", at_least=0)
+    eval_every: int = setting(10, "Steps between validation losses; 0 for none.", at_least=0)
     eval_examples: int = setting(4, "Validation documents in that loss.", at_least=1)
 
 
@@ -119,8 +119,8 @@ class DecodeConfig:
     """How a summary is searched for."""
 
     beams: int = setting(1, "Hypotheses kept; 1 is greedy.", at_least=1)
-    min_length: int = setting(130, "Tokens before a summary may end.", at_least=0)
-    max_length: int = setting(160, "The most tokens, counting the end token.", at_least=1)
+    min_length: int = setting(100, "Tokens before a summary may end.", at_least=0)
+    max_length: int = setting(150, "The most tokens, counting the end token.", at_least=1)
     length_penalty: float = setting(0.8, "Beam search's exponent, alpha.", at_least=0)
     penalty_form: str = setting(
         "gnmt", "((5 + length) / 6) ** alpha, or length ** alpha.", choices=("gnmt", "power")
@@ -145,6 +145,7 @@ class RunConfig:
         "transformer", "Set by each arm: what summarizes.", choices=("transformer", "lead")
     )
     lead_sentences: int = setting(6, "The N of Lead-N.", at_least=1)
+    quick_compile: bool = setting(False, "Compile sooner and run slower: not for timings.")
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     attention: AttentionConfig = field(default_factory=AttentionConfig)

@@ -25,7 +25,6 @@ def greedy(step: Step, cache: Any, start_B: Array, end_id: int, config: DecodeCo
         position, done_Bx1, last_Bx1, tokens_Bx1xT, cache = state
         logits_Bx1xV, cache = step(last_Bx1, position, cache)
         logits_Bx1xV = constrain(logits_Bx1xV, tokens_Bx1xT, position, end_id, config)
-        done_Bx1 |= logits_Bx1xV.max(2) == -jnp.inf
         last_Bx1 = jnp.where(done_Bx1, end_id, logits_Bx1xV.argmax(2).astype(jnp.int32))
         tokens_Bx1xT = tokens_Bx1xT.at[:, :, position].set(last_Bx1)
         return position + 1, last_Bx1 == end_id, last_Bx1, tokens_Bx1xT, cache
@@ -111,7 +110,10 @@ def penalty(length: Array, config: DecodeConfig) -> Array:
 def constrain(
     score_BxKxV: Array, tokens_BxKxT: Array, position: Array, end_id: int, config: DecodeConfig
 ) -> Array:
-    """The scores, with -inf for an early end and for each token that would repeat an n-gram."""
+    """The scores, with -inf for an early end and for each token that would repeat an n-gram.
+
+    A hypothesis with no other token left may end, however short it is.
+    """
     batch, beams, vocab_size = score_BxKxV.shape
     length, n = tokens_BxKxT.shape[2], config.no_repeat_ngram
     banned_BxKxC = jnp.full(
@@ -128,4 +130,8 @@ def constrain(
         followers_BxKxT = jnp.where(repeats_BxKxT, tokens_BxKxT[:, :, n - 1 :], vocab_size)
         banned_BxKxC = jnp.concatenate([banned_BxKxC, followers_BxKxT], axis=2)
     cells = jnp.arange(batch)[:, None, None], jnp.arange(beams)[:, None], banned_BxKxC
-    return score_BxKxV.at[cells].set(-jnp.inf, mode="drop")
+    allowed_BxKxV = score_BxKxV.at[cells].set(-jnp.inf, mode="drop")
+    end_BxK = jnp.where(
+        allowed_BxKxV.max(2) == -jnp.inf, score_BxKxV[:, :, end_id], allowed_BxKxV[:, :, end_id]
+    )
+    return allowed_BxKxV.at[:, :, end_id].set(end_BxK)

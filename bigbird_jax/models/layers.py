@@ -77,7 +77,7 @@ NO_DROPOUT = Dropout()
 class KeyValues(NamedTuple):
     """Projected keys and values, laid out head by head for decoding."""
 
-    k_BxHxLxD: Array
+    k_BxHxDxL: Array
     v_BxHxLxD: Array
 
 
@@ -131,7 +131,8 @@ class Projections(nnx.Module):
 
     def key_values(self, x_BxLxE: Array) -> KeyValues:
         """What a cache holds of these tokens."""
-        return KeyValues(*(self.heads(p, x_BxLxE).swapaxes(1, 2) for p in (self.key, self.value)))
+        k, v = self.heads(self.key, x_BxLxE), self.heads(self.value, x_BxLxE)
+        return KeyValues(k.transpose(0, 2, 3, 1), v.swapaxes(1, 2))
 
     def join(self, y_BxLxHxD: Array) -> Array:
         """[B, L, E]: the heads' outputs, projected back."""
@@ -175,12 +176,15 @@ class SelfAttention(Projections):
         self, x_Bx1xE: Array, cache: KeyValues, shared: Bias | None, position: Array
     ) -> tuple[Array, KeyValues]:
         """One more token, at `position`, over the tokens before it and itself."""
-        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=position, axis=2)
-        cache = jax.tree.map(write, cache, self.key_values(x_Bx1xE))
-        batch, _, length, _ = cache.k_BxHxLxD.shape
+        new, write = self.key_values(x_Bx1xE), jax.lax.dynamic_update_slice_in_dim
+        cache = KeyValues(
+            write(cache.k_BxHxDxL, new.k_BxHxDxL, position, axis=3),
+            write(cache.v_BxHxLxD, new.v_BxHxLxD, position, axis=2),
+        )
+        batch, _, length, _ = cache.v_BxHxLxD.shape
         y = attend_cached(
             self.heads(self.query, x_Bx1xE),
-            cache.k_BxHxLxD,
+            cache.k_BxHxDxL,
             cache.v_BxHxLxD,
             jnp.broadcast_to(jnp.arange(length) <= position, (batch, length)),
             position=position,

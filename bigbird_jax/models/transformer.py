@@ -161,7 +161,7 @@ class Transformer(nnx.Module):
 
         size = (len(mask_BxS) * beams, self.shape.num_heads, length, self.shape.head_dim)
         empty = jnp.zeros(size, memory_BxSxE.dtype)
-        return step, [KeyValues(empty, empty) for _ in layers]
+        return step, [KeyValues(empty.swapaxes(2, 3), empty) for _ in layers]
 
     def _embed(self, token_BxL: Array, position_L: Array) -> Array:
         x_BxLxE = self.embedding[...][token_BxL]

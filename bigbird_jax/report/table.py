@@ -55,6 +55,8 @@ def _caveats(runs: list[dict[str, Any]]) -> list[str]:
             f"So small a run cannot rank the arms: with {papers} papers and {seeds} "
             f"seed{'s' * (seeds > 1)}, a gap between two rows may be chance."
         )
+    if any(run["config"]["quick_compile"] for run in runs):
+        notes.append("The times say nothing of the arms' speed, since quick_compile is on.")
     models = [run for run in runs if run["config"]["system"] == "transformer"]
     for what, group, key, ignored in (
         ("settings", models, "config", ("attention.mixer", "attention.graph")),

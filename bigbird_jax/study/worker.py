@@ -39,7 +39,7 @@ def execute(folder: RunFolder, config: RunConfig) -> None:
     with contextlib.closing(monitor):
         settings = flatten(dataclasses.asdict(config))
         monitor.hparams({"arm": folder.arm, "seed": folder.seed, **settings})
-        context = RunContext(config, folder.seed, folder.path, Clock(), monitor)
+        context = RunContext(config, folder.seed, folder.path, Clock(config.quick_compile), monitor)
         corpus = load_corpus(config.data.source)
         system = SYSTEMS[config.system](context)
         fitted = system.fit(corpus)

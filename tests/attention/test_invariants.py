@@ -75,7 +75,7 @@ def test_no_array_is_length_by_length_forward_or_backward(mixer, bias, graph):
         return attend(q, k, v, mixer=mixer, bias=bias, **options).output.sum()
 
     program = jax.make_jaxpr(jax.grad(loss, (0, 1, 2, 3)))(x, x, x, make_bias(bias, length, 1, 91))
-    assert 16 * length < largest_array(program.jaxpr) <= length * length // 8
+    assert 16 * length <= largest_array(program.jaxpr) <= length * length // 8
 
 
 def test_the_size_check_would_see_a_length_by_length_array():

@@ -96,7 +96,7 @@ def test_a_gated_untied_t5_in_bfloat16_matches(tmp_path):
     torch.manual_seed(0)
     sizes = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_heads": 3, "num_layers": 2}
     config = transformers.T5Config(
-        300,
+        vocab_size=300,
         num_decoder_layers=1,
         feed_forward_proj="gated-gelu",
         tie_word_embeddings=False,

@@ -85,7 +85,7 @@ def test_the_loss_is_smoothed_cross_entropy_over_real_tokens(smoothing):
     logits = np.random.default_rng(0).normal(size=(2, 20, 24)).astype(np.float32)
     labels = optax.smooth_labels(jax.nn.one_hot(batch.target_BxT, 24), smoothing)
     wanted = optax.softmax_cross_entropy(logits, labels)[batch.target_mask_BxT].sum()
-    assert summed_loss(logits, batch, smoothing) == pytest.approx(wanted, rel=1e-5)
+    np.testing.assert_allclose(summed_loss(logits, batch, smoothing), wanted, rtol=1e-5)
 
 
 def test_noam_is_the_papers_schedule():

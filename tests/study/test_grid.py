@@ -20,7 +20,7 @@ from tests.study.cases import write_corpus
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 DIVERGES = "full@train.learning_rate=1e30"
-VARIABLES = {**os.environ, "HF_HUB_OFFLINE": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+VARIABLES = {**os.environ, "HF_HUB_OFFLINE": "1"}
 
 
 def command(workdir, arms, *more, config="configs/smoke.py"):
