@@ -1,8 +1,10 @@
 """The `bigbird-jax` command, and what all commands share: config flags and plain errors."""
 
 import argparse
+import errno
 import importlib
 import importlib.util
+import signal
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
@@ -12,12 +14,15 @@ from bigbird_jax import __version__
 from bigbird_jax.config import StudyConfig, fields, find_config, load_config
 from bigbird_jax.errors import UserError, suggest
 
-COMMANDS = {"grid": "train and score every arm of a study"}
+COMMANDS = {
+    "grid": "train and score every arm of a study",
+    "inspect_data": "assess a corpus before training on it",
+}
 
 
 def main() -> None:
     """`bigbird-jax COMMAND ...`, which is `python -m experiments.COMMAND ...` in a checkout."""
-    listing = "\n".join(f"  {name:8}{purpose}" for name, purpose in COMMANDS.items())
+    listing = "\n".join(f"  {name:14}{purpose}" for name, purpose in COMMANDS.items())
     parser = argparse.ArgumentParser(
         prog="bigbird-jax",
         epilog=f"commands:\n{listing}\n\nEach has its own --help.",
@@ -42,9 +47,12 @@ def run_command(command: Callable[[Sequence[str]], int]) -> None:
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
-    except KeyboardInterrupt:
-        print("\nInterrupted. The same command goes on from the last checkpoint.", file=sys.stderr)
-        sys.exit(130)
+    except OSError as error:
+        print(f"error: {error.filename or 'a file'}: {error.strerror or error}.", file=sys.stderr)
+        sys.exit(1 if error.errno in (0, errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else 2)
+    except KeyboardInterrupt as interrupt:
+        print("\nInterrupted. The same command goes on from here.", file=sys.stderr)
+        sys.exit(128 + (interrupt.args[0] if interrupt.args else signal.SIGINT))
 
 
 def config_parser(description: str) -> argparse.ArgumentParser:
@@ -67,7 +75,7 @@ def config_parser(description: str) -> argparse.ArgumentParser:
     parser.add_argument(
         "--config",
         default="aft_bayes",
-        help="a config file, or a shipped one: smoke, aft_bayes (the default) or one_gpu",
+        help="a file, or a shipped config: aft_bayes (default), smoke, one_gpu, arxiv, pubmed",
     )
     return parser
 

@@ -1,7 +1,11 @@
-"""Writing files so that a crash leaves the old contents or the new, never a part."""
+"""Files that a crash, or a second process, cannot leave half written."""
 
+import contextlib
+import fcntl
+import hashlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,3 +26,24 @@ def write_text(path: Path, text: str) -> None:
 def write_json(path: Path, value: Any) -> None:
     """Strict JSON, which any reader accepts: a NaN is an error."""
     write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+@contextlib.contextmanager
+def locked(path: Path, wait: bool) -> Iterator[int | None]:
+    """The descriptor of an exclusive lock, or None if it is taken and `wait` is off.
+
+    The lock lasts until every process that has the descriptor has closed it or died.
+    """
+    with path.open("ab") as file:
+        descriptor: int | None = file.fileno()
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            descriptor = None
+        yield descriptor
+
+
+def digest(path: Path) -> str:
+    """A fingerprint of the file's bytes."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]

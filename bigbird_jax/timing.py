@@ -1,9 +1,13 @@
-"""Wall-clock time that waits for the device and keeps compilation apart."""
+"""A run's costs: wall-clock time, with compilation kept apart, and peak memory."""
 
 import contextlib
 import dataclasses
+import re
+import resource
+import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -22,15 +26,18 @@ class Clock:
     """A run's one timer. What `compiled` functions spend compiling counts in no span."""
 
     def __init__(self, quick_compile: bool = False) -> None:
-        self.compile_seconds = 0.0
+        self.seconds = {"train_seconds": 0.0, "data_seconds": 0.0, "compile_seconds": 0.0}
+        self._earlier_peaks: dict[str, float] = {}
         self._compiler_options = _known(QUICK_COMPILE) if quick_compile else {}
 
     @contextlib.contextmanager
-    def measure(self) -> Iterator[Span]:
-        """Times a block, which must wait for its results, as `jax.device_get` does."""
-        span, start, compiling = Span(), time.perf_counter(), self.compile_seconds
+    def measure(self, total: str | None = None) -> Iterator[Span]:
+        """Times a block, which must wait for its results, and adds it to the named total."""
+        span, start, compiling = Span(), time.perf_counter(), self.seconds["compile_seconds"]
         yield span
-        span.seconds = time.perf_counter() - start - (self.compile_seconds - compiling)
+        span.seconds = time.perf_counter() - start - (self.seconds["compile_seconds"] - compiling)
+        if total is not None:
+            self.seconds[total] += span.seconds
 
     def compiled(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         """`jax.jit(function, **options)`, compiled on the clock for each new set of shapes."""
@@ -44,10 +51,32 @@ class Clock:
                 jax.block_until_ready(arguments)
                 start = time.perf_counter()
                 programs[shapes] = jitted.lower(*arguments).compile(self._compiler_options)
-                self.compile_seconds += time.perf_counter() - start
+                self.seconds["compile_seconds"] += time.perf_counter() - start
             return programs[shapes](*arguments)
 
         return call
+
+    def costs(self) -> dict[str, float]:
+        """The totals and the peaks of memory so far. 0 where there is nothing to count."""
+        peaks = {k: max(x, self._earlier_peaks.get(k, 0)) for k, x in _peak_memory().items()}
+        return {**self.seconds, **peaks}
+
+    def resume(self, costs: dict[str, float]) -> None:
+        """Goes on from an earlier process's `costs`."""
+        self._earlier_peaks = costs
+        self.seconds = {name: total + costs[name] for name, total in self.seconds.items()}
+
+
+def _peak_memory() -> dict[str, int]:
+    # Linux carries ru_maxrss over from the parent process, but not VmHWM.
+    status = Path("/proc/self/status")
+    if status.exists() and (own := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
+        host = int(own[1]) * 1024
+    else:
+        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        host *= 1 if sys.platform == "darwin" else 1024
+    device = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
+    return {"peak_memory_bytes": host, "peak_device_memory_bytes": device}
 
 
 def _known(options: dict[str, Any]) -> dict[str, Any]:

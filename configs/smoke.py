@@ -14,7 +14,7 @@ def get_config() -> ConfigDict:
     config.quick_compile = True
     config.model.init = ""
     config.model.architecture.update(
-        vocab_size=512,
+        vocab_size=2048,
         width=32,
         num_heads=2,
         head_dim=16,
@@ -25,7 +25,7 @@ def get_config() -> ConfigDict:
     config.data.update(max_input_length=128, max_target_length=32, num_buckets=1)
     config.attention.update(block_size=8, num_extra=2, rounds=2)
     config.train.update(
-        steps=40, batch_size=2, learning_rate=1e-2, checkpoint_every=20, eval_every=20
+        steps=150, learning_rate=1e-2, log_every=10, checkpoint_every=75, eval_every=75
     )
     config.decode.update(min_length=8, max_length=32)
     config.eval.num_examples = 4

@@ -5,12 +5,12 @@ python -m experiments.grid --config examples/my_study.py
 
 from ml_collections import ConfigDict
 
-from configs import smoke
+from bigbird_jax.config import shipped_config
 
 
 def get_config() -> ConfigDict:
     """The study."""
-    config = smoke.get_config()
+    config = shipped_config("smoke")
     config.overrides.pooled = {"attention": {"graph": "my_attention:pooled"}}
     config.overrides.softplus = {"attention": {"mixer": "my_attention:softplus", "graph": "random"}}
     config.arms = ("pooled", "softplus")

@@ -17,6 +17,11 @@ def main(argv: Sequence[str]) -> int:
     """Runs the grid, and returns the exit status."""
     parser = cli.config_parser(__doc__)
     parser.add_argument("--workdir", type=Path, help="the work folder (default: runs/CONFIG_NAME)")
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--reuse", action="store_true", help="keep runs whose code has changed")
+    choice.add_argument(
+        "--rerun", action="store_true", help="make runs whose code has changed again"
+    )
     arguments, study = cli.parse_with_config(parser, argv)
 
     # Imported late, so that --help and a mistyped field need not wait for JAX.
@@ -24,7 +29,9 @@ def main(argv: Sequence[str]) -> int:
     from bigbird_jax.study.grid import run_grid
 
     workdir = arguments.workdir or Path("runs", arguments.config.stem)
-    results = run_grid(study, workdir)
+    results = run_grid(
+        study, workdir, "reuse" if arguments.reuse else "rerun" if arguments.rerun else "refuse"
+    )
     print(format_results(results))
     print(f"Summaries are in {workdir}/ARM/seed_N/predictions.jsonl, and figures in results.json.")
     print(f"Curves: tensorboard --logdir {workdir / 'tensorboard'}")

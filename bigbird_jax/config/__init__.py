@@ -1,7 +1,13 @@
 """The one description of a study: the defaults, their checks, and the dataclasses they become."""
 
 from bigbird_jax.config.arms import ARMS, arm_config
-from bigbird_jax.config.loading import build_config, default_config, find_config, load_config
+from bigbird_jax.config.loading import (
+    build_config,
+    default_config,
+    find_config,
+    load_config,
+    shipped_config,
+)
 from bigbird_jax.config.schema import (
     Architecture,
     AttentionConfig,
@@ -26,4 +32,5 @@ __all__ = [
     "default_config",
     "find_config",
     "load_config",
+    "shipped_config",
 ]

@@ -22,6 +22,11 @@ ARMS: dict[str, dict[str, Any]] = {
 SET_BY_ARMS = ("system", "attention.mixer", "attention.graph")
 
 
+def shared_config(study: StudyConfig) -> RunConfig:
+    """The settings that all arms start from."""
+    return RunConfig(**{f.name: getattr(study, f.name) for f in dataclasses.fields(RunConfig)})
+
+
 def arm_config(study: StudyConfig, arm: str) -> RunConfig:
     """The study's settings, then the arm's own, its overrides, and those after an @ in its name."""
     name, *points = arm.split("@")
@@ -34,7 +39,7 @@ def arm_config(study: StudyConfig, arm: str) -> RunConfig:
     for point in points:
         path, _, text = point.partition("=")
         changes[path] = fields.parse(fields.find(RunConfig, path), text)
-    config = RunConfig(**{f.name: getattr(study, f.name) for f in dataclasses.fields(RunConfig)})
+    config = shared_config(study)
     for path, value in changes.items():
         config = fields.replace(
             config, path, fields.check(path, fields.find(RunConfig, path), value)
@@ -54,7 +59,7 @@ def check_study(study: StudyConfig) -> None:
             )
     listed = {arm.split("@")[0] for arm in study.arms}
     for name, changes in study.overrides.items():
-        if not re.fullmatch(r"\w[\w-]*", name) or name == "tensorboard":
+        if not re.fullmatch(r"\w[\w-]*", name) or name in ("tensorboard", "cache"):
             raise UserError(f"{name!r} cannot name an arm: use letters, digits, _ and -.")
         # An unused arm that names no attention of its own is most likely a misspelt one.
         if name not in {*ARMS, *listed} and not changes.keys() & set(SET_BY_ARMS):
@@ -69,6 +74,10 @@ def _check_together(config: RunConfig) -> None:
     decode, shape = config.decode, config.model.architecture
     if config.attention.num_window % 2 == 0:
         raise UserError(f"attention.num_window must be odd, not {config.attention.num_window}.")
+    try:
+        "a".encode(config.data.encoding or "utf-8")
+    except LookupError as error:
+        raise UserError(f"data.encoding: {error}. Give a name such as cp1251.") from error
     if decode.min_length > decode.max_length:
         raise UserError(
             f"decode.min_length ({decode.min_length}) is above decode.max_length "

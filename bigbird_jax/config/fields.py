@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import functools
 import math
 import typing
 from collections.abc import Iterator, Mapping, Sequence
@@ -55,6 +56,7 @@ def replace(section: T, name: str, value: Any) -> T:
     return dataclasses.replace(typing.cast(Any, section), **{first: value})
 
 
+@functools.cache
 def find(section: type, name: str) -> dataclasses.Field[Any]:
     """The setting with this dotted name."""
     known = dict(settings_of(section))

@@ -24,21 +24,17 @@ def find_config(name: str) -> Path:
     """The file at this path, or the shipped config with this name."""
     if Path(name).is_file():
         return Path(name).resolve()
-    package = Path(__file__).resolve().parents[1]
-    # A wheel holds the configs inside the package, and a checkout beside it.
-    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    shipped = {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
-    if name in shipped:
-        return shipped[name]
-    raise UserError(
-        f"There is no config file {name}, and no shipped config of that name. "
-        + suggest(Path(name).stem, shipped)
-    )
+    return _shipped(name)
+
+
+def shipped_config(name: str) -> ConfigDict:
+    """A shipped config, such as "smoke", for a config file to start from."""
+    return _run_config_file(_shipped(name))
 
 
 def load_config(path: Path, flags: Mapping[str, str] | None = None) -> StudyConfig:
     """The config that a file's `get_config` returns, changed by flags' texts, and checked."""
-    values = fields.flatten(_run_config_file(path))
+    values = fields.flatten(_run_config_file(path).to_dict())
     for name, text in (flags or {}).items():
         values[name] = fields.parse(_field(name), text)
     return build_config(values)
@@ -76,7 +72,7 @@ def _field(name: str) -> dataclasses.Field[Any]:
     return fields.find(RunConfig, name.split(".", 2)[2])
 
 
-def _run_config_file(path: Path) -> Mapping[str, Any]:
+def _run_config_file(path: Path) -> ConfigDict:
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         config = get_config() if callable(get_config) else None
@@ -87,4 +83,17 @@ def _run_config_file(path: Path) -> Mapping[str, Any]:
         raise UserError(f"{path}{lines[-1] if lines else ''}: {reason}") from error
     if not isinstance(config, ConfigDict):
         raise UserError(f"{path} must define get_config(), which returns a ConfigDict.")
-    return config.to_dict()
+    return config
+
+
+def _shipped(name: str) -> Path:
+    package = Path(__file__).resolve().parents[1]
+    # A wheel holds the configs inside the package, and a checkout beside it.
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    shipped = {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
+    if name in shipped:
+        return shipped[name]
+    raise UserError(
+        f"There is no config file {name}, and no shipped config of that name. "
+        + suggest(Path(name).stem, shipped)
+    )

@@ -12,13 +12,23 @@ SPLITS = ("train", "validation", "test")
 class DataConfig:
     """The documents, and how much of each a model reads."""
 
-    source: str = setting("aclsum", "aclsum, or a folder of train/validation/test JSON Lines.")
+    source: str = setting("aclsum", "aclsum, tfds:NAME, a file, or a folder or zip of splits.")
     max_input_length: int = setting(2048, "Tokens read of each article.", at_least=8)
     max_target_length: int = setting(192, "Tokens of each summary in the loss.", at_least=2)
     num_buckets: int = setting(
         4, "Input lengths to compile for: the maximum, its half, and so on.", at_least=1
     )
     prefix: str = setting("summarize: ", "Put before each article.")
+    article_field: str = setting("", "The article's field, if it has no usual name.")
+    summary_field: str = setting("", "The summary's field, if it has no usual name.")
+    id_field: str = setting("", "The id's field, if it has no usual name.")
+    encoding: str = setting("", "Of text files, if they are not Unicode or Windows-1252.")
+    held_out_share: float = setting(
+        0.1, "A lone file's share for validation, and again for test.", above=0, below=0.5
+    )
+    split_seed: int = setting(0, "Seeds the hash that splits a lone file.", at_least=0)
+    cache_dir: str = setting("", "For documents and tokens; by default the work folder's cache/.")
+    tfds_dir: str = setting("", "TFDS's folder; by default its own.")
 
 
 @dataclass(frozen=True)
@@ -152,6 +162,11 @@ class RunConfig:
     train: TrainConfig = field(default_factory=TrainConfig)
     decode: DecodeConfig = field(default_factory=DecodeConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+
+    @property
+    def decoder_length(self) -> int:
+        """The most tokens that the decoder meets, in training or in search."""
+        return max(self.data.max_target_length, self.decode.max_length)
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,16 @@
-"""Documents as padded arrays, and the order in which training meets them."""
+"""Tokens as padded arrays, and the order in which training meets them."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from bigbird_jax.config import DataConfig
-from bigbird_jax.data.corpus import Document
+from bigbird_jax.data.tokens import Example
 from bigbird_jax.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
 
 
 class Batch(NamedTuple):
@@ -22,31 +24,28 @@ class Batch(NamedTuple):
     target_mask_BxT: Any
 
 
-def make_batch(documents: Sequence[Document], tokenizer: Tokenizer, config: DataConfig) -> Batch:
-    """The documents, cut to the maximum lengths and padded to the least bucket that fits."""
-    end = [tokenizer.end_id]
-    articles = (tokenizer.encode(config.prefix + document.article) for document in documents)
-    sources = [ids[: config.max_input_length - 1] + end for ids in articles]
+def make_batch(examples: Sequence[Example], tokenizer: Tokenizer, config: DataConfig) -> Batch:
+    """The examples, cut to the maximum lengths and padded to the least bucket that fits."""
+    end, pad = tokenizer.end_id, tokenizer.pad_id
+    sources = [np.append(x.source[: config.max_input_length - 1], end) for x in examples]
     # A summary that is cut short loses its end token, or the model would learn to stop mid-way.
-    targets = [(tokenizer.encode(d.summary) + end)[: config.max_target_length] for d in documents]
-    length = bucket(max(map(len, sources)), config)
-    target_BxT, target_mask_BxT = _pad(targets, config.max_target_length, tokenizer.pad_id)
+    targets = [np.append(x.target, end)[: config.max_target_length] for x in examples]
+    source = _pad(sources, bucket(max(map(len, sources)), config), pad)
+    target_BxT, target_mask_BxT = _pad(targets, config.max_target_length, pad)
     previous_BxT = np.insert(target_BxT[:, :-1], 0, tokenizer.start_id, axis=1)
-    return Batch(
-        *_pad(sources, length, tokenizer.pad_id), previous_BxT, target_BxT, target_mask_BxT
-    )
+    return Batch(*source, previous_BxT, target_BxT, target_mask_BxT)
 
 
 def bucket(length: int, config: DataConfig) -> int:
     """The least of the maximum input length, its half, its quarter ... that holds `length`."""
-    sizes = (-(-config.max_input_length // 2**i) for i in range(config.num_buckets))
+    sizes = (-(-config.max_input_length // 2**i) for i in range(min(config.num_buckets, 32)))
     return min(size for size in sizes if size >= length)
 
 
-def documents_at(step: int, documents: Sequence[Document], count: int, seed: int) -> list[Document]:
-    """The documents of a step, counted from 0. It needs no state, so resuming needs only a step."""
-    places = (divmod(i, len(documents)) for i in range(step * count, (step + 1) * count))
-    return [documents[_order(len(documents), seed, epoch)[place]] for epoch, place in places]
+def examples_at(step: int, examples: Sequence[T], count: int, seed: int) -> list[T]:
+    """The examples of a step, counted from 0. It needs no state, so resuming needs only a step."""
+    places = (divmod(i, len(examples)) for i in range(step * count, (step + 1) * count))
+    return [examples[_order(len(examples), seed, epoch)[place]] for epoch, place in places]
 
 
 @functools.lru_cache(maxsize=2)
@@ -55,6 +54,8 @@ def _order(size: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch]).permutation(size)
 
 
-def _pad(rows: list[list[int]], length: int, pad_id: int) -> tuple[np.ndarray, np.ndarray]:
-    ids = np.array([row + [pad_id] * (length - len(row)) for row in rows], np.int32)
-    return ids, np.arange(length) < np.array([len(row) for row in rows])[:, None]
+def _pad(rows: list[np.ndarray], length: int, pad_id: int) -> tuple[np.ndarray, np.ndarray]:
+    mask = np.arange(length) < np.array([len(row) for row in rows])[:, None]
+    ids = np.full(mask.shape, pad_id, np.int32)
+    ids[mask] = np.concatenate(rows)
+    return ids, mask

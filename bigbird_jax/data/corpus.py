@@ -1,40 +1,84 @@
-"""Documents, and a corpus of them in splits."""
+"""A source, read and checked once, and kept on disk in splits."""
 
+import collections
 import dataclasses
 import hashlib
 import json
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
-import numpy as np
+from tqdm import tqdm
+
+from bigbird_jax import files
+from bigbird_jax.config import DataConfig
+from bigbird_jax.config.schema import SPLITS
+from bigbird_jax.data import cache
+from bigbird_jax.data.documents import Document, SkipCount, Skipped, Source, words
+from bigbird_jax.data.sources import open_source
+
+READING = ("source", "article_field", "summary_field", "id_field", "encoding")
+SPLITTING = ("split_seed", "held_out_share")
 
 
-class Document(NamedTuple):
-    """An article and its reference summary."""
-
-    id: str
-    article: str
-    summary: str
-
-
-@dataclasses.dataclass(frozen=True)
 class Corpus:
-    """The splits that a source has, and what a user should know about them."""
+    """The documents in a cache entry. A split that the source lacks is empty."""
 
-    splits: dict[str, list[Document]]
-    notes: list[str]
-    """Documents that were left out and why, and terms of use."""
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.splits: dict[str, Sequence[Document]] = {
+            split: cache.StoredList(path, split, lambda row: Document(*json.loads(row)))
+            for split in SPLITS
+        }
+        facts = cache.StoredList(path, "facts", json.loads)[0]
+        self.notes: list[str] = facts["notes"]
+        self.train_digest: str = facts["train_digest"]
 
 
-def sample(documents: Sequence[Document], count: int, seed: int) -> list[Document]:
-    """A random sample, or all if `count` is 0. A larger sample begins with the smaller one."""
-    order = np.random.RandomState(seed % 2**32).permutation(len(documents))
-    return [documents[i] for i in order[: count or None]]
+def load_corpus(config: DataConfig, cache_folder: Path) -> Corpus:
+    """The corpus that the config names. It is parsed again only if its files have changed."""
+    source = open_source(config)
+    contents = [(path.name, files.digest(path)) for path in source.files]
+    settings = [dataclasses.asdict(config)[name] for name in READING + SPLITTING]
+    depends_on = [contents, list(source.splits), settings]
+    return Corpus(cache.entry(cache_folder, "documents", depends_on, lambda: _rows(source, config)))
 
 
-def digest(documents: Sequence[Document]) -> str:
+def digest(documents: Iterable[Document]) -> str:
     """A fingerprint that changes if any document, or their order, does."""
     fingerprint = hashlib.sha256()
     for document in documents:
-        fingerprint.update(json.dumps(document).encode())
+        fingerprint.update(_encode(document))
     return fingerprint.hexdigest()[:16]
+
+
+def hashed_split(document: Document, config: DataConfig) -> str:
+    """The split of a lone file's document. Copies of an article share one, wherever they lie."""
+    text = f"{config.split_seed} {' '.join(words(document.article))}"
+    draw = int.from_bytes(hashlib.sha256(text.encode()).digest()[:6]) / 2**48
+    share = config.held_out_share
+    return "test" if draw < share else "validation" if draw < 2 * share else "train"
+
+
+def _encode(document: Document) -> bytes:
+    return json.dumps(document, ensure_ascii=False).encode()
+
+
+def _rows(source: Source, config: DataConfig) -> Iterator[tuple[str, bytes]]:
+    train, notes = hashlib.sha256(), []
+    counts: collections.Counter[str] = collections.Counter()
+    for name, read in source.splits.items():
+        skips = SkipCount()
+        for item in tqdm(read(), f"reading {name}", unit=" documents", delay=3, mininterval=1):
+            if isinstance(item, Skipped):
+                skips.add(item)
+                continue
+            split, row = hashed_split(item, config) if name == "all" else name, _encode(item)
+            counts[split] += 1
+            if split == "train":
+                train.update(row)
+            yield split, row
+        notes += skips.notes(name)
+    sizes = ", ".join(f"{counts[split]:,} {split}" for split in SPLITS)
+    how = ", split by a seeded hash" if "all" in source.splits else ""
+    notes = [f"Documents: {sizes}{how}.", *source.notes, *notes]
+    yield "facts", json.dumps({"notes": notes, "train_digest": train.hexdigest()[:16]}).encode()

@@ -1,26 +1,31 @@
-"""From `data.source` to a corpus."""
+"""From `data.source` to the readers of its splits."""
 
 from pathlib import Path
 
-from bigbird_jax.data.aclsum import read_aclsum
-from bigbird_jax.data.corpus import Corpus
-from bigbird_jax.data.jsonl import read_folder
+from bigbird_jax.config import DataConfig
+from bigbird_jax.data.aclsum import aclsum_source
+from bigbird_jax.data.documents import Source
+from bigbird_jax.data.user_files import user_source
 from bigbird_jax.errors import UserError
 
 
-def load_corpus(source: str) -> Corpus:
-    """The corpus that `source` names."""
-    if source == "aclsum":
-        return read_aclsum()
-    folder = Path(source).expanduser()
-    if source and folder.is_dir():
-        return read_folder(folder)
-    problem = f"there is no folder {source!r}"
-    if source.startswith("tfds:"):
-        problem = "TFDS data sets cannot be read yet"
-    elif folder.is_file():
-        problem = f"{source} is a file"
-    raise UserError(
-        f"data.source: {problem}. Give aclsum, or a folder that holds train.jsonl, "
-        "validation.jsonl and test.jsonl."
-    )
+def open_source(config: DataConfig) -> Source:
+    """The corpus that `config.source` names. No document is read yet."""
+    name, path = config.source, Path(config.source).expanduser()
+    if name == "aclsum":
+        return aclsum_source()
+    if name.startswith("tfds:") or (
+        (path / "dataset_info.json").is_file() and any(path.glob("*record-*"))
+    ):
+        # Imported late: TFDS is slow to load, and most sources do without it.
+        from bigbird_jax.data import tfds
+
+        if name.startswith("tfds:"):
+            return tfds.tfds_source(name.removeprefix("tfds:"), config)
+        return tfds.prepared_source(path, config)
+    if not name or not (path.is_dir() or path.is_file()):
+        raise UserError(
+            f"There is no file or folder {name!r}. A corpus is aclsum, tfds:NAME, a file, or a "
+            "folder or zip archive with train, validation and test files."
+        )
+    return user_source(path, config)

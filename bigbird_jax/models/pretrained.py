@@ -58,6 +58,12 @@ def find_pretrained(name: str) -> Pretrained:
     return Pretrained(folder, shape, tokenizer)
 
 
+def find_tokenizer(name: str) -> Tokenizer:
+    """The tokenizer of a checkpoint or of a run's folder, without any weights."""
+    folder = Path(name).expanduser()
+    return Tokenizer.load(folder / FILES[1] if folder.is_dir() else _fetch(name, FILES[1]))
+
+
 def _check_family(name: str, config: object) -> None:
     family = config.get("model_type") if isinstance(config, dict) else None
     if family != "t5":
@@ -76,20 +82,19 @@ def _check_sizes(name: str, shape: Architecture, sizes: dict[str, list[int]]) ->
 
 
 def _download(name: str) -> Path:
-    if name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).exists():
-        raise UserError(f"model.init: there is no folder {name}.")
-
-    def fetch(file: str) -> Path:
-        try:
-            return Path(huggingface_hub.hf_hub_download(name, file))
-        except Exception as error:
-            reason = (str(error).strip().splitlines() or [""])[0]
-            raise UserError(
-                f"model.init: {name} is not a folder, and the Hugging Face hub did not give its "
-                f"{file} ({type(error).__name__}: {reason}). Check the name and the network, name "
-                "a folder, or leave model.init empty to train from scratch."
-            ) from error
-
     # The small file comes first, so that a model of another family is refused before its weights.
-    _check_family(name, json.loads(fetch("config.json").read_bytes()))
-    return [fetch(file) for file in FILES][-1].parent
+    _check_family(name, json.loads(_fetch(name, "config.json").read_bytes()))
+    return [_fetch(name, file) for file in FILES][-1].parent
+
+
+def _fetch(name: str, file: str) -> Path:
+    if name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).exists():
+        raise UserError(f"There is no folder {name} to hold a model.")
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, file))
+    except Exception as error:
+        reason = (str(error).strip().splitlines() or [""])[0]
+        raise UserError(
+            f"The model {name} is not a folder, and the Hugging Face hub did not give its {file} "
+            f"({type(error).__name__}: {reason}). Check the name and the network, or name a folder."
+        ) from error

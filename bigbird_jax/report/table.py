@@ -4,6 +4,7 @@ import textwrap
 from typing import Any
 
 from bigbird_jax.config.fields import flatten
+from bigbird_jax.study.reuse import HARMLESS
 
 # A heading, the key in a run's results, and how to write it.
 COLUMNS = (
@@ -24,14 +25,17 @@ def format_results(results: dict[str, Any]) -> str:
     """A row for each run, then notes."""
     runs = results["runs"]
     rows = [["arm", "seed", *(heading for heading, _, _ in COLUMNS)], *map(_row, runs)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
-    ]
+    lines = align(rows)
     notes = [f"{r['arm']}/seed_{r['seed']} failed: {r['error']}" for r in runs if r["error"]]
     if finished := [run for run in runs if run["status"] == "finished"]:
         notes += _caveats(finished)
     return "\n".join([*lines, "", *(textwrap.fill(note, 100) for note in notes)])
+
+
+def align(rows: list[list[str]]) -> list[str]:
+    """The rows as lines, with the first column to the left and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join([x[0].ljust(widths[0]), *map(str.rjust, x[1:], widths[1:])]) for x in rows]
 
 
 def _row(run: dict[str, Any]) -> list[str]:
@@ -57,9 +61,12 @@ def _caveats(runs: list[dict[str, Any]]) -> list[str]:
         )
     if any(run["config"]["quick_compile"] for run in runs):
         notes.append("The times say nothing of the arms' speed, since quick_compile is on.")
+    if old := [f"{run['arm']}/seed_{run['seed']}" for run in runs if run["from_other_code"]]:
+        notes.append(f"Made, wholly or in part, by code that has since changed: {', '.join(old)}.")
     models = [run for run in runs if run["config"]["system"] == "transformer"]
     for what, group, key, ignored in (
-        ("settings", models, "config", ("attention.mixer", "attention.graph")),
+        ("settings", models, "config", ("attention.mixer", "attention.graph", *HARMLESS)),
+        ("inputs", models, "inputs", ()),
         ("environments", runs, "environment", ()),
     ):
         values = [flatten(run[key]) for run in group]

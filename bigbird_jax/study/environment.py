@@ -1,14 +1,12 @@
-"""What a result depends on besides its config: versions, commit, hardware and memory."""
+"""What a result depends on besides its config: versions, commit and hardware."""
 
 import importlib.metadata
 import json
 import os
 import platform
 import re
-import resource
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +29,8 @@ PACKAGES = (
 def describe() -> dict[str, Any]:
     """This process's environment. It starts JAX's backend, which claims any accelerator."""
     device = jax.local_devices()[0]
-    cpu = re.search(r"model name\s*: (.*)", _read(Path("/proc/cpuinfo")))
+    info = Path("/proc/cpuinfo")
+    cpu = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return {
         "versions": {
@@ -66,18 +65,6 @@ def device_notes(environment: dict[str, Any]) -> list[str]:
     return notes
 
 
-def peak_memory() -> dict[str, int | None]:
-    """This process's largest resident size, and its largest use of an accelerator's memory."""
-    # Linux carries ru_maxrss over from the parent process, but not VmHWM.
-    if own := re.search(r"VmHWM:\s*(\d+) kB", _read(Path("/proc/self/status"))):
-        host = int(own[1]) * 1024
-    else:
-        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        host *= 1 if sys.platform == "darwin" else 1024
-    device = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
-    return {"peak_memory_bytes": host, "peak_device_memory_bytes": device}
-
-
 def _commit() -> dict[str, Any]:
     root = Path(__file__).resolve().parents[2]
     # Only a checkout's own repository counts, not one that happens to hold a virtual environment.
@@ -101,7 +88,3 @@ def _output(*command: str) -> str:
         return ""
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     return result.stdout.strip() if result.returncode == 0 else ""
-
-
-def _read(path: Path) -> str:
-    return path.read_text() if path.exists() else ""

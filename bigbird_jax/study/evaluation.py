@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from bigbird_jax.data.corpus import Document
+from bigbird_jax.data.documents import Document
 from bigbird_jax.study.run_folder import RunFolder
 from bigbird_jax.systems.base import RunContext, System
 from bigbird_jax.text import rouge

@@ -1,85 +1,68 @@
-"""Everything that can be checked before any training, and the runs that a study asks for."""
+"""Everything that can be checked or prepared before any training, and the runs of a study."""
 
-import dataclasses
 import functools
-import hashlib
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from bigbird_jax import files
 from bigbird_jax.attention import attend
 from bigbird_jax.config import Architecture, RunConfig, StudyConfig, arm_config
-from bigbird_jax.config.fields import flatten
-from bigbird_jax.config.loading import run_config
-from bigbird_jax.data.corpus import Corpus, digest, sample
-from bigbird_jax.data.sources import load_corpus
+from bigbird_jax.config.arms import shared_config
+from bigbird_jax.data.corpus import Corpus, digest, load_corpus
+from bigbird_jax.data.documents import sample
+from bigbird_jax.data.tokens import training_examples
 from bigbird_jax.errors import UserError
 from bigbird_jax.models.layers import Side
-from bigbird_jax.models.pretrained import FILES, find_pretrained
+from bigbird_jax.models.pretrained import FILES, Pretrained, find_pretrained
+from bigbird_jax.study import reuse
 from bigbird_jax.study.run_folder import RunFolder
-
-# These change when a run reports and saves, and never what it computes.
-HARMLESS = ("train.log_every", "train.checkpoint_every", "train.eval_every", "train.eval_examples")
+from bigbird_jax.systems.transformer import tokenizer_for
 
 
-@dataclasses.dataclass(frozen=True)
-class Run:
-    """One arm with one seed."""
+def plan(
+    study: StudyConfig, workdir: Path, on_code_change: reuse.OnCodeChange
+) -> tuple[list[reuse.Run], list[str]]:
+    """The runs, seed by seed, and notes for the user. Raises `UserError` if one could not work.
 
-    folder: RunFolder
-    config: RunConfig
-    inputs: dict[str, str]
-    """Fingerprints of the documents and of the pretrained checkpoint."""
+    The quick checks come first. At the end, the cache holds the tokens of every run.
+    """
+    configs = {arm: arm_config(study, arm) for arm in study.arms}
+    models = {arm: config for arm, config in configs.items() if config.system == "transformer"}
+    for arm, config in models.items():
+        _check_attention(arm, config)
+    names = dict.fromkeys(config.model.init for config in models.values() if config.model.init)
+    pretrained = {name: find_pretrained(name) for name in names}
+    corpus_of, model_digest = functools.cache(load_corpus), functools.cache(_model_digest)
 
-    def request(self) -> dict[str, Any]:
-        """The contents of run.json."""
-        identity = {"arm": self.folder.arm, "seed": self.folder.seed}
-        return {**identity, "config": dataclasses.asdict(self.config), "inputs": self.inputs}
-
-    def check_folder(self) -> None:
-        """Refuses to mix this run with work that its folder holds from other settings."""
-        stored = self.folder.read("run.json")
-        if stored is None or not self.folder.has_work():
-            return
-        old = flatten(dataclasses.asdict(run_config(stored["config"]))) | stored["inputs"]
-        new = flatten(dataclasses.asdict(self.config)) | self.inputs
-        changes = [
-            f"  {name}: was {old.get(name)!r}, is now {value!r}"
-            for name, value in new.items()
-            if old.get(name) != value and name not in HARMLESS
-        ]
-        if changes:
-            advice = "Choose another --workdir, or delete that folder to start the run again."
-            heading = f"{self.folder.path} holds a run with other settings:"
-            raise UserError("\n".join([heading, *changes, advice]))
-
-
-def plan(study: StudyConfig, workdir: Path) -> tuple[list[Run], list[str]]:
-    """The runs, seed by seed, and notes for the user. Raises `UserError` if one could not work."""
-    corpus_at, model_digest = functools.cache(load_corpus), functools.cache(_model_digest)
     runs, notes = [], []
-    for arm in study.arms:
-        config = arm_config(study, arm)
-        corpus = corpus_at(config.data.source)
+    for arm, config in configs.items():
+        cache_folder = Path(config.data.cache_dir or workdir / "cache").expanduser().resolve()
+        corpus = corpus_of(config.data, cache_folder)
         notes += corpus.notes + _check_data(config, corpus)
         scored = sample(
             corpus.splits[config.eval.split], config.eval.num_examples, config.eval.seed
         )
-        inputs = {"scored documents": digest(scored)}
-        if config.system == "transformer":
-            _check_attention(arm, config)
-            inputs["training documents"] = digest(corpus.splits["train"])
+        inputs: dict[str, Any] = {"scored documents": digest(scored)}
+        if arm in models:
+            inputs["training documents"] = corpus.train_digest
             if config.model.init:
-                inputs["pretrained files"] = model_digest(config.model.init)
+                inputs["pretrained files"] = model_digest(pretrained[config.model.init])
                 if config.model.architecture != Architecture():
-                    notes.append(
-                        f"Warning: model.architecture is not used: {config.model.init} has its own."
-                    )
-        runs += [Run(RunFolder(workdir, arm, seed), config, inputs) for seed in study.seeds]
-    for run in runs:
-        run.check_folder()
+                    notes += [
+                        f"Warning: model.architecture is unused: {config.model.init} has its own."
+                    ]
+            if config.attention.mixer == "aft" and config.attention.aft_form in ("full", "local"):
+                inputs["length of the decoder's position bias"] = config.decoder_length
+        folders = [RunFolder(workdir, arm, seed) for seed in study.seeds]
+        runs += [reuse.Run(f, config, shared_config(study), inputs, corpus.path) for f in folders]
+    reuse.check(runs, on_code_change)
+
+    for config, path in dict.fromkeys((r.config, r.corpus) for r in runs if r.folder.arm in models):
+        tokenizer = tokenizer_for(config, Corpus(path), pretrained.get(config.model.init))
+        training_examples(Corpus(path), tokenizer, config.data.prefix)
     runs.sort(key=lambda run: study.seeds.index(run.folder.seed))
     return runs, list(dict.fromkeys(notes))
 
@@ -91,10 +74,10 @@ def _check_data(config: RunConfig, corpus: Corpus) -> list[str]:
         if config.train.eval_every and config.train.steps:
             needs.setdefault("validation", "train.eval_every is not 0")
     for split, reason in needs.items():
-        if not corpus.splits.get(split):
+        if not corpus.splits[split]:
             raise UserError(
-                f"data.source: {config.data.source} has no {split} documents, and {reason}. "
-                f"Add them as {split}.jsonl."
+                f"{config.data.source} has no {split} documents, and {reason}. Add a {split} file, "
+                f"or for a lone file change data.held_out_share. {' '.join(corpus.notes)}"
             )
     size = len(corpus.splits[config.eval.split])
     if size < config.eval.num_examples:
@@ -121,9 +104,5 @@ def _check_attention(arm: str, config: RunConfig) -> None:
         raise UserError(f"Arm {arm}: attention with {names} fails. {reason}") from error
 
 
-def _model_digest(name: str) -> str:
-    folder, fingerprint = find_pretrained(name).folder, hashlib.sha256()
-    for path in FILES:
-        with (folder / path).open("rb") as file:
-            fingerprint.update(hashlib.file_digest(file, "sha256").digest())
-    return fingerprint.hexdigest()[:16]
+def _model_digest(pretrained: Pretrained) -> str:
+    return " ".join(files.digest(pretrained.folder / name) for name in FILES)

@@ -4,22 +4,22 @@ import csv
 import dataclasses
 import io
 import json
-import urllib.parse
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from bigbird_jax import files
 from bigbird_jax.config import StudyConfig
-from bigbird_jax.study.run_folder import FORMAT_VERSION, RunFolder
+from bigbird_jax.study.reuse import is_from_other_code
+from bigbird_jax.study.run_folder import FORMAT_VERSION, RunFolder, stored_runs
 from bigbird_jax.text import rouge
 
 COLUMNS = (
     *("arm", "seed", "status", "split", "num_examples"),
     *rouge.NAMES,
     *("eval_loss", "perplexity", "steps", "parameters"),
-    *("train_seconds", "compile_seconds", "seconds_per_summary"),
-    *("peak_memory_bytes", "peak_device_memory_bytes", "error"),
+    *("train_seconds", "data_seconds", "compile_seconds", "seconds_per_summary"),
+    *("peak_memory_bytes", "peak_device_memory_bytes", "from_other_code", "error"),
 )
 
 
@@ -27,10 +27,22 @@ def write_results(
     workdir: Path, study: StudyConfig, environment: dict[str, Any], folders: Sequence[RunFolder]
 ) -> dict[str, Any]:
     """Writes both files, and returns the JSON. Runs from earlier commands keep their rows."""
-    runs = []
-    for folder in dict.fromkeys([*folders, *_stored_runs(workdir)]):
-        config = (folder.read("run.json") or {}).get("config")
-        runs.append({**dict.fromkeys(COLUMNS), **folder.result(), "config": config})
+    # The lock keeps a slower process from replacing these files with an older view.
+    with files.locked(workdir / ".lock", wait=True):
+        runs = [_row(folder) for folder in dict.fromkeys([*folders, *stored_runs(workdir)])]
+        return _write(workdir, study, environment, runs)
+
+
+def _row(folder: RunFolder) -> dict[str, Any]:
+    row, request = {**dict.fromkeys(COLUMNS), **folder.result()}, folder.read("run.json")
+    if request is not None and row["status"] == "finished":
+        row["from_other_code"] = is_from_other_code(request)
+    return {**row, "config": request and request["config"], "inputs": request and request["inputs"]}
+
+
+def _write(
+    workdir: Path, study: StudyConfig, environment: dict[str, Any], runs: list[dict[str, Any]]
+) -> dict[str, Any]:
     results = {
         "format_version": FORMAT_VERSION,
         "config": dataclasses.asdict(study),
@@ -44,13 +56,3 @@ def write_results(
     writer.writerows(runs)
     files.write_text(workdir / "results.csv", table.getvalue())
     return json.loads(json.dumps(results))
-
-
-def _stored_runs(workdir: Path) -> list[RunFolder]:
-    paths = sorted(workdir.glob("*/seed_*/result.json"))
-    seeds = {path.parent: path.parent.name.removeprefix("seed_") for path in paths}
-    return [
-        RunFolder(workdir, urllib.parse.unquote(path.parent.name), int(seed))
-        for path, seed in seeds.items()
-        if seed.isdigit()
-    ]

@@ -1,18 +1,22 @@
 """One run's folder: what was asked of it, its predictions, and its result."""
 
+import contextlib
 import dataclasses
+import itertools
 import json
 import os
+import shutil
 import urllib.parse
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from bigbird_jax import files
 from bigbird_jax.errors import UserError
 
 FORMAT_VERSION = 1
+OUT_OF_MEMORY = (
+    "Try train.remat, or a smaller train.batch_size, data.max_input_length or decode.beams."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,32 +28,33 @@ class RunFolder:
     seed: int
 
     @property
-    def name(self) -> Path:
-        """The folder, from the work folder or from its tensorboard/."""
-        return Path(urllib.parse.quote(self.arm, safe="@=:,+"), f"seed_{self.seed}")
-
-    @property
     def path(self) -> Path:
         """The folder itself."""
-        return self.workdir / self.name
+        return self.workdir / urllib.parse.quote(self.arm, safe="@=:,+") / f"seed_{self.seed}"
+
+    @property
+    def events(self) -> Path:
+        """The run's folder for TensorBoard."""
+        return self.workdir / "tensorboard" / self.path.relative_to(self.workdir)
 
     @property
     def label(self) -> str:
         """The run's name in messages."""
         return f"{self.arm}/seed_{self.seed}"
 
-    def lock(self) -> filelock.BaseFileLock:
-        """Held by whoever writes here. The system frees it if its holder dies."""
-        return filelock.FileLock(self.path / ".lock", blocking=False)
+    def lock(self, wait: bool) -> contextlib.AbstractContextManager[int | None]:
+        """Held by whoever writes here."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        return files.locked(self.path / ".lock", wait)
 
     def read(self, name: str) -> dict[str, Any] | None:
         """The contents of run.json or result.json, or None if it is not there yet."""
         path = self.path / name
-        if not path.exists():
-            return None
         try:
             contents = json.loads(path.read_bytes())
             newer = contents.pop("format_version") > FORMAT_VERSION
+        except FileNotFoundError:
+            return None
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is damaged ({error!r}). Delete it to go on.") from error
         if newer:
@@ -79,6 +84,20 @@ class RunFolder:
         """Whether the run has its scores."""
         return bool(self.result()["status"] == "finished")
 
+    def set_aside(self, training_too: bool = False) -> None:
+        """Moves the scores and predictions to earlier/N, with the run.json that they answer."""
+        paths = [self.path / "result.json", self.path / "predictions.jsonl"]
+        if training_too:
+            paths += [self.path / "checkpoints", self.path / "tokenizer.json", self.events]
+        if paths := [path for path in paths if path.exists()]:
+            places = (self.path / "earlier" / str(number) for number in itertools.count(1))
+            place = next(place for place in places if not place.exists())
+            place.mkdir(parents=True)
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copy(self.path / "run.json", place)
+            for path in paths:
+                path.rename(place / ("tensorboard" if path == self.events else path.name))
+
     def recover_predictions(self) -> list[dict[str, Any]]:
         """The predictions so far. A last line that a crash cut short is removed."""
         path = self.path / "predictions.jsonl"
@@ -95,3 +114,14 @@ class RunFolder:
         """Adds a line to predictions.jsonl."""
         with (self.path / "predictions.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(prediction, allow_nan=False) + "\n")
+
+
+def stored_runs(workdir: Path) -> list[RunFolder]:
+    """Each run that holds any work."""
+    paths = [path.parent for path in sorted(workdir.glob("*/seed_*/run.json"))]
+    folders = [
+        RunFolder(workdir, urllib.parse.unquote(path.parent.name), int(seed))
+        for path in paths
+        if (seed := path.name.removeprefix("seed_")).isdigit()
+    ]
+    return [folder for folder in folders if folder.has_work() or folder.read("result.json")]

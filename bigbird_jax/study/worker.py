@@ -13,12 +13,12 @@ from typing import Any
 from bigbird_jax.config import RunConfig
 from bigbird_jax.config.fields import flatten
 from bigbird_jax.config.loading import run_config
-from bigbird_jax.data.corpus import sample
-from bigbird_jax.data.sources import load_corpus
+from bigbird_jax.data.corpus import Corpus
+from bigbird_jax.data.documents import sample
 from bigbird_jax.errors import TrainingDiverged, UserError
 from bigbird_jax.monitor import Monitor
 from bigbird_jax.study import environment, evaluation
-from bigbird_jax.study.run_folder import RunFolder
+from bigbird_jax.study.run_folder import OUT_OF_MEMORY, RunFolder
 from bigbird_jax.systems.base import RunContext, System
 from bigbird_jax.systems.lead import Lead
 from bigbird_jax.systems.transformer import TransformerSystem
@@ -33,29 +33,30 @@ LOGGED = (*rouge.KINDS, "eval_loss", "train_seconds", "compile_seconds", "second
 SAMPLES_SHOWN = 3
 
 
-def execute(folder: RunFolder, config: RunConfig) -> None:
+def execute(folder: RunFolder, config: RunConfig, corpus: Corpus) -> None:
     """Fits, summarizes and scores, going on from what the folder holds. Writes result.json."""
-    monitor = Monitor(folder.label, folder.workdir / "tensorboard" / folder.name)
+    monitor = Monitor(folder.label, folder.events)
     with contextlib.closing(monitor):
         settings = flatten(dataclasses.asdict(config))
         monitor.hparams({"arm": folder.arm, "seed": folder.seed, **settings})
         context = RunContext(config, folder.seed, folder.path, Clock(config.quick_compile), monitor)
-        corpus = load_corpus(config.data.source)
         system = SYSTEMS[config.system](context)
         fitted = system.fit(corpus)
+        if fitted.changed:
+            folder.set_aside()
         scored = sample(
             corpus.splits[config.eval.split], config.eval.num_examples, config.eval.seed
         )
-        predictions = evaluation.predict(system, scored, folder, context)
+        predictions = evaluation.predict(system, list(scored), folder, context)
         result = {
             "arm": folder.arm,
             "seed": folder.seed,
             "status": "finished",
             "split": config.eval.split,
             **evaluation.aggregate(predictions),
-            **fitted._asdict(),
-            "compile_seconds": context.clock.compile_seconds or None,
-            **environment.peak_memory(),
+            "steps": fitted.steps,
+            "parameters": fitted.parameters,
+            **{name: cost or None for name, cost in context.clock.costs().items()},
             "environment": environment.describe(),
         }
         _show(monitor, result, predictions)
@@ -76,17 +77,26 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def main(workdir: str, arm: str, seed: str) -> None:
+def main(workdir: str, arm: str, seed: str, corpus: str) -> None:
     """Runs what the folder's run.json asks for, and records a failure as the run's result."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     folder = RunFolder(Path(workdir), arm, int(seed))
     try:
-        execute(folder, run_config((folder.read("run.json") or {})["config"]))
-    except (UserError, TrainingDiverged, OSError) as error:
-        folder.write_failure(str(error))
+        config = run_config((folder.read("run.json") or {})["config"])
+        execute(folder, config, Corpus(Path(corpus)))
+    except KeyboardInterrupt:
+        sys.exit(130)
     except Exception as error:
-        traceback.print_exc()
-        folder.write_failure(f"{type(error).__name__}: {error}")
+        message = " ".join(str(error).split())
+        if isinstance(error, MemoryError) or "out of memory" in message.lower():
+            message = f"It ran out of memory ({message[:200]}). {OUT_OF_MEMORY}"
+        elif not isinstance(error, UserError | TrainingDiverged | OSError):
+            traceback.print_exc()
+            message = f"{type(error).__name__}: {message}"
+        try:
+            folder.write_failure(message)
+        except OSError:
+            sys.exit(f"{folder.label} failed: {message}")
 
 
 if __name__ == "__main__":

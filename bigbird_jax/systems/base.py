@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from bigbird_jax.config import RunConfig
-from bigbird_jax.data.corpus import Corpus, Document
+from bigbird_jax.data.corpus import Corpus
+from bigbird_jax.data.documents import Document
 from bigbird_jax.monitor import Monitor
 from bigbird_jax.timing import Clock
 
@@ -22,11 +23,12 @@ class RunContext:
 
 
 class Fitted(NamedTuple):
-    """What fitting took. None where it does not apply."""
+    """What was fitted. None where it does not apply."""
 
     steps: int | None = None
-    train_seconds: float | None = None
     parameters: int | None = None
+    changed: bool = False
+    """Whether it learned anything just now, which outdates any predictions in the folder."""
 
 
 class Summary(NamedTuple):

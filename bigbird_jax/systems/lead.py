@@ -1,6 +1,7 @@
 """Lead-N: the article's first sentences, a floor to place the other arms by."""
 
-from bigbird_jax.data.corpus import Corpus, Document
+from bigbird_jax.data.corpus import Corpus
+from bigbird_jax.data.documents import Document
 from bigbird_jax.systems.base import Fitted, RunContext, Summary
 from bigbird_jax.text.sentences import lead
 

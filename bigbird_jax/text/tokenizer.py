@@ -29,7 +29,10 @@ class Tokenizer:
         self.end_id: int = end
         special = [t.content for t in backend.get_added_tokens_decoder().values() if t.special]
         self._inside_special = re.compile(
-            "|".join(f"(?<={re.escape(t[0])})(?={re.escape(t[1:])})" for t in {PAD, END, *special})
+            "|".join(
+                f"(?<={re.escape(t[0])})(?={re.escape(t[1:])})"
+                for t in sorted({PAD, END, *special})
+            )
         )
 
     @classmethod
@@ -61,8 +64,14 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The text's ids, with no end token. A special token's name in the text stays text."""
-        pieces = self._inside_special.split(text)
-        return [i for p in pieces for i in self._backend.encode(p, add_special_tokens=False).ids]
+        return self.encode_all([text])[0]
+
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        """`encode` for each text, on all cores."""
+        pieces = [self._inside_special.split(text) for text in texts]
+        flat = [piece for each in pieces for piece in each]
+        encoded = iter(self._backend.encode_batch_fast(flat, add_special_tokens=False))
+        return [[i for _ in each for i in next(encoded).ids] for each in pieces]
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of the ids, without special tokens."""

@@ -1,63 +1,91 @@
-"""A run's orbax checkpoints: the training state by name, and the time it took to get there."""
+"""A run's orbax checkpoints: the training state by name, its checksum, and the costs so far."""
 
+import json
+import shutil
+import sys
+import time
+import zlib
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 
 from bigbird_jax.errors import UserError
 from bigbird_jax.training.step import TrainState
 
 FORMAT_VERSION = 1
+KEPT = 2
 
 
 class Checkpoints:
-    """Keeps the newest checkpoint. A save that is cut short leaves the one before it whole."""
+    """A folder for each of the last two saved steps. One gets its name only once it is whole."""
 
     def __init__(self, folder: Path) -> None:
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
-        )
         self._folder = folder.resolve()
-        self._manager = ocp.CheckpointManager(self._folder, options=options)
+        self._orbax = ocp.Checkpointer(ocp.CompositeCheckpointHandler())
 
-    def exist(self) -> bool:
-        """Whether there is one to restore."""
-        return self._manager.latest_step() is not None
-
-    def save(self, state: TrainState, progress: dict[str, float]) -> None:
-        """Returns once the checkpoint is on disk."""
+    def save(self, state: TrainState, costs: dict[str, float]) -> None:
+        """Returns once the checkpoint is on disk. If that fails, earlier ones stay as they are."""
+        arrays, path = _by_name(state), self._folder / str(int(state.step))
+        progress = {"format_version": FORMAT_VERSION, "checksum": _checksum(arrays), "costs": costs}
         items = ocp.args.Composite(
-            state=ocp.args.StandardSave(_by_name(state)),
-            progress=ocp.args.JsonSave({"format_version": FORMAT_VERSION, **progress}),
+            state=ocp.args.StandardSave(arrays), progress=ocp.args.JsonSave(progress)
         )
-        self._manager.save(int(state.step), args=items, force=True)
+        self._folder.mkdir(exist_ok=True)
+        self._sweep()
+        try:
+            self._orbax.save(path, args=items)
+            for old in self._newest_first()[KEPT:]:
+                # Renamed first, so that a half-deleted checkpoint is never taken for a whole one.
+                old.rename(old.with_suffix(".old-tmp"))
+        except (ValueError, OSError) as error:
+            raise OSError(f"Cannot save {path}. Is the disk full? {_reason(error)}") from error
+        finally:
+            self._sweep()
 
-    def restore(self, like: TrainState) -> tuple[TrainState, dict[str, float]]:
-        """The newest checkpoint, on this machine's first device. `like` may be abstract."""
-        step = self._manager.latest_step()
+    def restore(self, like: TrainState) -> tuple[TrainState, dict[str, float]] | None:
+        """The newest sound checkpoint, if any, on the first device. `like` may be abstract."""
         here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
         wanted = {
             name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here)
             for name, x in _by_name(like).items()
         }
-        items = ocp.args.Composite(
-            state=ocp.args.StandardRestore(wanted), progress=ocp.args.JsonRestore()
-        )
-        try:
-            found = self._manager.restore(step, args=items)
-        except (ValueError, OSError, KeyError) as error:
-            raise UserError(
-                f"The checkpoint {self._folder / str(step)} cannot be read: "
-                f"{str(error).splitlines()[0][:200]}. Delete it to train this run again."
-            ) from error
-        progress = dict(found["progress"])
-        if progress.pop("format_version") > FORMAT_VERSION:
-            raise UserError(f"{self._folder} was written by a newer bigbird-jax. Upgrade.")
-        return jax.tree.unflatten(
-            jax.tree.structure(like), map(found["state"].get, wanted)
-        ), progress
+        for path in self._newest_first():
+            try:
+                arrays, costs = self._read(path, wanted)
+                return jax.tree.unflatten(jax.tree.structure(like), map(arrays.get, wanted)), costs
+            except (UserError, MemoryError, PermissionError, jax.errors.JaxRuntimeError):
+                raise
+            # orbax reports damage under many types, plain Exception among them.
+            except Exception as error:
+                aside = path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
+                back = f"step {left[0].name}" if (left := self._newest_first()) else "the start"
+                print(
+                    f"Warning: the checkpoint {path} is damaged ({_reason(error)}). It is kept as "
+                    f"{aside.name}, and the run goes back to {back}.",
+                    file=sys.stderr,
+                )
+        return None
+
+    def _read(self, path: Path, wanted: dict[str, Any]) -> tuple[dict[str, Any], dict[str, float]]:
+        progress = json.loads((path / "progress" / "metadata").read_bytes())
+        if progress["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{path} was written by a newer bigbird-jax. Upgrade to open it.")
+        items = ocp.args.Composite(state=ocp.args.StandardRestore(wanted))
+        arrays = self._orbax.restore(path, args=items)["state"]
+        if _checksum(arrays) != progress["checksum"]:
+            raise ValueError("its checksum is wrong")
+        return arrays, progress["costs"]
+
+    def _newest_first(self) -> list[Path]:
+        steps = [path for path in self._folder.glob("*") if path.name.isdigit()]
+        return sorted(steps, key=lambda path: -int(path.name))
+
+    def _sweep(self) -> None:
+        for path in self._folder.glob("*-tmp*"):
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def _by_name(state: TrainState) -> dict[str, Any]:
@@ -66,3 +94,14 @@ def _by_name(state: TrainState) -> dict[str, Any]:
         jax.tree_util.keystr(path, simple=True, separator=".").replace("/", "."): leaf
         for path, leaf in jax.tree.leaves_with_path(state)
     }
+
+
+def _checksum(arrays: dict[str, Any]) -> int:
+    checksum = 0
+    for name in sorted(arrays):
+        checksum = zlib.crc32(np.asarray(arrays[name]).tobytes(), checksum)
+    return checksum
+
+
+def _reason(error: Exception) -> str:
+    return " ".join(str(error).split())[:160] or type(error).__name__

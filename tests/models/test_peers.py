@@ -8,7 +8,8 @@ import pytest
 
 from bigbird_jax.config import AttentionConfig, DataConfig, DecodeConfig
 from bigbird_jax.data import batches
-from bigbird_jax.data.aclsum import read_aclsum
+from bigbird_jax.data.aclsum import aclsum_source
+from bigbird_jax.data.tokens import tokenize
 from bigbird_jax.models.positions import relative_buckets, sinusoids
 from bigbird_jax.models.pretrained import find_pretrained
 from bigbird_jax.models.transformer import ModelSpec
@@ -45,9 +46,10 @@ def their_logits(model, batch):
 def t5_small():
     theirs = peer("transformers").T5ForConditionalGeneration.from_pretrained(NAME).eval()
     ours = find_pretrained(NAME)
-    long, short = read_aclsum().splits["validation"][:2]
+    long, short, *_ = aclsum_source().splits["validation"]()
     papers = [long, short._replace(article=short.article[:900])]
-    batch = batches.make_batch(papers, ours.tokenizer, DataConfig("aclsum", 600, 160))
+    examples = tokenize(papers, ours.tokenizer, "summarize: ")
+    batch = batches.make_batch(examples, ours.tokenizer, DataConfig("aclsum", 600, 160))
     return theirs, ModelSpec(ours.shape, AttentionConfig(), 600, 160), ours.params(), batch
 
 
@@ -76,7 +78,7 @@ def test_full_matches_t5_smalls_greedy_tokens(t5_small, min_length, ngram):
 
 def test_the_tokenizer_matches_t5_smalls():
     theirs, ours = peer("transformers").AutoTokenizer.from_pretrained(NAME), find_pretrained(NAME)
-    text = read_aclsum().splits["validation"][0].summary
+    text = next(aclsum_source().splits["validation"]()).summary
     assert [*ours.tokenizer.encode(text), END] == theirs(text).input_ids
     assert not {0, END, 32099} & set(ours.tokenizer.encode("a </s> b <pad> <extra_id_0>"))
 

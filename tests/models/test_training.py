@@ -7,7 +7,6 @@ import optax
 import pytest
 
 from bigbird_jax.config import DecodeConfig, TrainConfig
-from bigbird_jax.training.checkpoints import Checkpoints
 from bigbird_jax.training.optimizer import learning_rate, make_optimizer
 from bigbird_jax.training.step import initial_state, summed_loss, train_step
 from tests.models.cases import (
@@ -114,14 +113,3 @@ def test_gradients_are_clipped_and_adamw_decays_only_matrices():
     updates, _ = optimizer.update(optax.tree.zeros_like(params), start, params)
     assert (updates["a/kernel"] < 0).all()
     assert (updates["a/scale"] == 0).all()
-
-
-@pytest.mark.parametrize("optimizer", ["adam", "adamw", "adafactor"])
-def test_a_checkpoint_restores_the_state_exactly(optimizer, tmp_path):
-    state = initial_state(TrainConfig(optimizer=optimizer), random_params(make_spec()))
-    state = jax.tree.map(lambda x: x + 3, state)
-    assert not Checkpoints(tmp_path).exist()
-    Checkpoints(tmp_path).save(state, {"train_seconds": 1.5})
-    restored, progress = Checkpoints(tmp_path).restore(jax.eval_shape(lambda: state))
-    jax.tree.map(np.testing.assert_array_equal, restored, state)
-    assert progress == {"train_seconds": 1.5}

@@ -1,11 +1,16 @@
-"""A small corpus on disk, and the flags of a study that takes seconds."""
+"""A small corpus on disk, and a study on it that takes seconds."""
 
 import functools
 import json
+import os
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 from bigbird_jax.text.tokenizer import Tokenizer
 
+ROOT = Path(__file__).parents[2]
 WORDS = ["cells", "grow", "under", "light", "we", "show", "that", "genes", "divide", "slowly"]
 
 
@@ -39,3 +44,35 @@ def write_corpus(folder):
 @functools.cache
 def small_tokenizer():
     return Tokenizer.train([row["article"] for row in records(6)], 290)
+
+
+def command(workdir, arms, *more, config="configs/smoke.py"):
+    """The grid on the corpus beside the work folder."""
+    flags = {
+        "arms": arms,
+        "data.source": workdir.parent / "corpus",
+        "train.steps": 40,
+        "train.schedule": "noam",
+        "train.dropout": 0.1,
+        "train.log_every": 1,
+        "train.checkpoint_every": 10,
+        "eval.num_examples": 3,
+    }
+    start = [sys.executable, "-m", "experiments.grid", "--config", config, "--workdir", workdir]
+    return [*start, *(f"--config.{k}={v}" for k, v in flags.items() if v), *more]
+
+
+def run(*arguments, variables=None, **options):
+    """It returns once the output's pipes close, and so only when no worker is left either."""
+    variables = {**os.environ, "HF_HUB_OFFLINE": "1", **(variables or {})}
+    line = command(*arguments, **options)
+    return subprocess.run(line, cwd=ROOT, env=variables, capture_output=True, text=True)
+
+
+def rows_of(workdir):
+    return {row["arm"]: row for row in json.loads((workdir / "results.json").read_text())["runs"]}
+
+
+def predictions_of(workdir, arm):
+    lines = (workdir / arm / "seed_0/predictions.jsonl").read_text().splitlines()
+    return list(map(json.loads, lines))

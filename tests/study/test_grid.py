@@ -2,61 +2,26 @@
 
 import csv
 import json
-import os
 import shutil
 import statistics
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import pytest
 from rouge_score.rouge_scorer import RougeScorer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from bigbird_jax.study.run_folder import RunFolder
-from tests.study.cases import write_corpus
+from tests.study.cases import ROOT, predictions_of, rows_of, run, write_corpus
 
 pytestmark = pytest.mark.slow
-ROOT = Path(__file__).parents[2]
 DIVERGES = "full@train.learning_rate=1e30"
-VARIABLES = {**os.environ, "HF_HUB_OFFLINE": "1"}
-
-
-def command(workdir, arms, *more, config="configs/smoke.py"):
-    flags = {
-        "arms": arms,
-        "data.source": workdir.parent / "corpus",
-        "train.dropout": 0.1,
-        "train.checkpoint_every": 5,
-        "eval.num_examples": 3,
-    }
-    start = [sys.executable, "-m", "experiments.grid", "--config", config, "--workdir", workdir]
-    return [*start, *(f"--config.{k}={v}" for k, v in flags.items() if v), *more]
-
-
-def run(*arguments, **options):
-    line = command(*arguments, **options)
-    return subprocess.run(line, cwd=ROOT, env=VARIABLES, capture_output=True, text=True)
-
-
-def rows_of(workdir):
-    return {row["arm"]: row for row in json.loads((workdir / "results.json").read_text())["runs"]}
-
-
-def predictions_of(workdir, arm):
-    return RunFolder(workdir, arm, 0).recover_predictions()
-
-
-def untimed(predictions):
-    return [{k: v for k, v in p.items() if "seconds" not in k} for p in predictions]
+TOO_LARGE = "full@decode.beams=1000@decode.max_length=500000000"
 
 
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("study") / "work"
     write_corpus(workdir.parent / "corpus")
-    return workdir, run(workdir, f"{DIVERGES},bigbird,lead")
+    return workdir, run(workdir, f"{DIVERGES},{TOO_LARGE},bigbird,lead")
 
 
 @pytest.fixture
@@ -65,12 +30,17 @@ def copy(study, tmp_path):
     return Path(shutil.copytree(study[0], study[0].with_name(tmp_path.name)))
 
 
-def test_a_run_that_diverges_fails_alone(study):
+def test_a_run_that_diverges_or_runs_out_of_memory_fails_alone(study):
     workdir, process = study
     assert process.returncode == 1, process.stderr
     assert "Traceback" not in process.stderr
     assert "lower train.learning_rate" in rows_of(workdir)[DIVERGES]["error"]
-    assert [row["status"] for row in rows_of(workdir).values()] == ["failed", *["finished"] * 2]
+    assert "ran out of memory" in rows_of(workdir)[TOO_LARGE]["error"]
+    assert f"{TOO_LARGE}/seed_0 train" not in process.stderr
+    assert [row["status"] for row in rows_of(workdir).values()] == [
+        *["failed"] * 2,
+        *["finished"] * 2,
+    ]
 
 
 def test_the_output_has_the_device_the_table_and_the_caveat(study):
@@ -93,7 +63,7 @@ def test_the_results_follow_from_the_predictions(study):
     assert row["seconds_per_summary"] == pytest.approx(sum(p["seconds"] for p in predictions) / 3)
     assert [p["id"] for p in predictions] == [p["id"] for p in predictions_of(workdir, "lead")]
     with (workdir / "results.csv").open() as file:
-        assert float(list(csv.DictReader(file))[1]["rouge1"]) == row["rouge1"]
+        assert float(list(csv.DictReader(file))[2]["rouge1"]) == row["rouge1"]
 
 
 def test_the_results_hold_the_settings_and_each_runs_own_memory(study):
@@ -107,7 +77,7 @@ def test_the_results_hold_the_settings_and_each_runs_own_memory(study):
 
 def test_tensorboard_has_one_folder_for_each_run_with_all_its_kinds(study):
     folder = study[0] / "tensorboard"
-    assert len({path.parent for path in folder.rglob("events*")}) == 3
+    assert len({path.parent for path in folder.rglob("events*")}) == 4
     events = EventAccumulator(str(folder / "bigbird/seed_0")).Reload()
     assert [event.step for event in events.Scalars("train/loss")] == list(range(1, 41))
     wanted = {"train/learning_rate", "train/tokens_per_second", "validation/loss", "results/rouge1"}
@@ -125,50 +95,10 @@ def test_finished_runs_are_skipped_and_others_keep_their_rows(study, copy):
 
 
 def test_other_settings_are_refused_with_the_difference(study, copy):
-    process = run(copy, "bigbird", "--config.train.steps=41")
+    process = run(copy, "bigbird", "--config.train.steps=39")
     assert process.returncode == 2
-    assert "train.steps: was 40, is now 41" in process.stderr
+    assert "train.steps: was 40, is now 39" in process.stderr
     assert (copy / "results.json").read_bytes() == (study[0] / "results.json").read_bytes()
-
-
-def test_a_run_that_another_process_holds_is_left_alone(copy):
-    folder = RunFolder(copy, "lead", 0)
-    (folder.path / "result.json").unlink()
-    with folder.lock():
-        assert "another process" in run(copy, "lead").stderr
-    assert not folder.is_finished()
-
-
-def test_a_run_that_stopped_in_mid_line_goes_on_from_there(study, copy):
-    path = copy / "bigbird/seed_0/predictions.jsonl"
-    first = path.read_text().splitlines(keepends=True)[0]
-    path.write_text(first + '{"id": "te')
-    path.with_name("result.json").unlink()
-    assert run(copy, "bigbird").returncode == 0
-    assert path.read_text().startswith(first)
-    assert untimed(predictions_of(copy, "bigbird")) == untimed(predictions_of(study[0], "bigbird"))
-    assert (
-        rows_of(copy)["bigbird"]["train_seconds"] == rows_of(study[0])["bigbird"]["train_seconds"]
-    )
-
-
-def test_a_killed_run_resumes_to_the_same_predictions(study):
-    workdir = study[0].with_name("killed")
-    checkpoints = workdir / "bigbird/seed_0/checkpoints"
-    line = command(workdir, "bigbird")
-    with subprocess.Popen(line, cwd=ROOT, env=VARIABLES, stderr=subprocess.PIPE) as process:
-        while process.poll() is None and not any(p.name.isdigit() for p in checkpoints.glob("*")):
-            time.sleep(0.005)
-        process.kill()
-        # The worker shares this pipe, so it closes only if the worker has died too.
-        process.stderr.read()
-    saved = max(int(path.name) for path in checkpoints.glob("*") if path.name.isdigit())
-    assert saved < 40
-    resumed = run(workdir, "bigbird")
-    assert f" {saved}/40" in resumed.stderr
-    assert untimed(predictions_of(workdir, "bigbird")) == untimed(
-        predictions_of(study[0], "bigbird")
-    )
 
 
 def test_the_example_in_the_docs_runs(study):

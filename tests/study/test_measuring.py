@@ -23,7 +23,7 @@ def test_compilation_is_counted_once_for_each_shape_and_in_no_span(monkeypatch):
         for size in (2, 2, 3):
             assert double(jnp.ones(size)).sum() == 2 * size
             now[0] += 1
-    assert (span.seconds, clock.compile_seconds) == (3, 200)
+    assert (span.seconds, clock.costs()["compile_seconds"]) == (3, 200)
 
 
 def test_an_idle_gpu_gets_a_warning(tmp_path, monkeypatch):

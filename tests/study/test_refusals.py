@@ -1,4 +1,4 @@
-"""Mistakes get one plain message and status 2, before anything is trained or written."""
+"""Mistakes get one plain message and status 2, before anything is trained."""
 
 import json
 import sys
@@ -26,7 +26,7 @@ def command(tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", [*base, *arguments])
         with pytest.raises(SystemExit) as stop:
             cli.run_command(grid.main)
-        assert not (tmp_path / "runs").exists()
+        assert not any(tmp_path.glob("runs/*/*/seed_*"))
         return stop.value.code, *capsys.readouterr()
 
     return run
@@ -66,11 +66,12 @@ def assert_refused(result, message):
         ("--config.arms=full@attention.graph=nowhere:pick", "Cannot import the selector"),
         ("--config.arms=full@attention.mixer=math:sqrt", "TypeError"),
         ("--config=smoek", "Did you mean smoke?"),
-        ("--config.data.source=missing", "no folder 'missing'"),
-        ("--config.data.source=.", "has no train.jsonl"),
+        ("--config.data.source=missing", "no file or folder 'missing'"),
+        (f"--config.data.source={ROOT / 'docs'}", "has no train, validation or test file"),
+        ("--config.data.encoding=klingon", "unknown encoding"),
         ("--config.model.init=./missing", "no folder ./missing"),
         ("--config.model.init=data", "has no config.json"),
-        ("--workdir=data/train.jsonl", "Cannot write to the work folder"),
+        ("--workdir=data/train.jsonl", "Not a directory"),
     ],
 )
 def test_a_mistaken_flag_is_refused(command, argument, message):
@@ -129,7 +130,7 @@ def test_a_tuple_flag_may_be_written_in_several_ways(text):
     assert load_config(find_config("smoke"), {"arms": text}).arms == ("aft", "full")
 
 
-@pytest.mark.parametrize("name", ["smoke", "aft_bayes", "one_gpu"])
+@pytest.mark.parametrize("name", ["smoke", "aft_bayes", "one_gpu", "arxiv", "pubmed"])
 def test_an_override_changes_one_arm_of_a_shipped_config(name):
     study = load_config(find_config(name), {"overrides.aft.train.steps": "7"})
     assert [arm for arm in study.arms if arm_config(study, arm).train.steps == 7] == ["aft"]

@@ -1,0 +1,92 @@
+"""From a record's fields, under their usual names or a config's, to a document."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from bigbird_jax.config import DataConfig
+from bigbird_jax.data.documents import Document, Skipped
+from bigbird_jax.data.text_file import RECORD_LIMIT, too_large
+from bigbird_jax.errors import UserError
+
+USUAL_NAMES = {
+    "article": ("article", "document", "text", "article_text"),
+    "summary": ("abstract", "summary", "highlights", "abstract_text"),
+    "id": ("id", "article_id", "paper_id", "document_id", "doc_id"),
+}
+
+# Where it is, as "FILE, line N", and what was there.
+Record = tuple[str, Any]
+
+
+def matching(kind: str, names: Iterable[Any], config: DataConfig) -> list[Any]:
+    """The names that could be the article's, summary's or id's, in any case and spacing."""
+    names, given = list(names), getattr(config, f"{kind}_field")
+    if given and given in names:
+        return [name for name in names if name == given]
+    wanted = [given] if given else USUAL_NAMES[kind]
+    return [name for choice in wanted for name in names if _plain(name) == _plain(choice)]
+
+
+def field_name(kind: str, names: Iterable[Any], config: DataConfig, where: str) -> Any:
+    """The one name that holds the article, the summary or the id. An id may have none."""
+    names, given = list(names), getattr(config, f"{kind}_field")
+    found = matching(kind, names, config)
+    if kind == "id" and not given:
+        return found[0] if found else None
+    if len(found) == 1:
+        return found[0]
+    if found:
+        problem = f"{found[0]!r} and {found[1]!r} could both be the {kind}"
+    else:
+        shown = ", ".join(repr(str(name)[:30]) for name in names[:12])
+        problem = f"no {kind}: none of {shown} is named {given or ' or '.join(USUAL_NAMES[kind])}"
+    raise UserError(f"{where}: {problem}. Name the right field in data.{kind}_field.")
+
+
+def to_documents(
+    records: Iterable[Record | Skipped], split: str, config: DataConfig
+) -> Iterator[Document | Skipped]:
+    """A document for each record. One with no id is named by its place in the split."""
+    for number, item in enumerate(records, 1):
+        if isinstance(item, Skipped):
+            yield item
+            continue
+        where, record = item
+        if not isinstance(record, Mapping):
+            raise UserError(f"{where}: a record must be an object, not {type(record).__name__}.")
+        article, summary, id_ = (field_name(kind, record, config, where) for kind in USUAL_NAMES)
+        texts = [_text(record[name], f"{where}: {name}") for name in (article, summary)]
+        if sum(map(len, texts)) > RECORD_LIMIT:
+            raise too_large(where)
+        if not all(texts):
+            yield Skipped("an empty article or summary", where)
+            continue
+        id_ = record.get(id_)
+        id_ = _text(str(id_) if isinstance(id_, int | float) else id_, f"{where}: the id")
+        yield Document(id_ or f"{split}-{number}", *texts)
+
+
+def _plain(name: Any) -> str:
+    return re.sub(r"[\W_]+", "", str(name)).casefold()
+
+
+def _text(value: Any, what: str) -> str:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, list):
+        # The original arXiv and PubMed files wrap each sentence of a summary in these tags.
+        lines = (_text(line, what) for line in value)
+        value = "\n".join(line.removeprefix("<S>").removesuffix("</S>").strip() for line in lines)
+    if isinstance(value, bytes):
+        try:
+            value = value.decode()
+        except UnicodeError as error:
+            raise UserError(f"{what} holds bytes that are not UTF-8 text.") from error
+    if not isinstance(value, str):
+        raise UserError(f"{what} must be text or a list of texts, not {type(value).__name__}.")
+    if not value.isascii():
+        # JSON can hold half of a surrogate pair, which no tokenizer or file accepts.
+        value = value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return value.replace("\r\n", "\n").replace("\r", "\n").strip()

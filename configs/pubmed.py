@@ -1,0 +1,15 @@
+"""configs/arxiv.py on the PubMed papers. It has not been run.
+
+python -m experiments.grid --config configs/pubmed.py
+"""
+
+from ml_collections import ConfigDict
+
+from bigbird_jax.config import shipped_config
+
+
+def get_config() -> ConfigDict:
+    """The study."""
+    config = shipped_config("arxiv")
+    config.data.source = "tfds:scientific_papers/pubmed"
+    return config

@@ -1,0 +1,134 @@
+"""What a work folder keeps, sets aside and refuses when the settings or the code change."""
+
+import sys
+
+import pytest
+
+from bigbird_jax.config import build_config
+from bigbird_jax.errors import UserError
+from bigbird_jax.study import fingerprint, reuse
+from bigbird_jax.study.plan import plan
+from bigbird_jax.study.run_folder import RunFolder
+from tests.study.cases import write_corpus
+
+SELECTOR = """
+from bigbird_jax.attention.selectors import random
+def pick(head):
+    from helpers_of_mine import deep
+    return random(head)
+"""
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Settles the folders for a study, as the grid does before it runs anything."""
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "mine.py").write_text(SELECTOR)
+    (tmp_path / "helpers_of_mine").mkdir()
+    (tmp_path / "helpers_of_mine/deep.py").write_text("from . import deeper")
+    (tmp_path / "helpers_of_mine/deeper.py").write_text("X = 1")
+    base = {
+        "arms": ("own",),
+        "overrides.own.attention.graph": "mine:pick",
+        "data.source": str(write_corpus(tmp_path / "corpus")),
+        "model.init": "",
+        "train.schedule": "noam",
+    }
+
+    def settle(changes=None, on_code_change="refuse"):
+        runs, _ = plan(build_config(base | (changes or {})), tmp_path / "work", on_code_change)
+        for run in runs:
+            with run.folder.lock(wait=False):
+                reuse.settle(run, on_code_change)
+
+    yield settle
+    for name in [name for name in sys.modules if "mine" in name.split(".")[0].split("_")]:
+        del sys.modules[name]
+
+
+def finish(tmp_path):
+    folder = RunFolder(tmp_path / "work", "own", 0)
+    (folder.path / "checkpoints/20").mkdir(parents=True)
+    folder.append_prediction({"id": "a"})
+    folder.write("result.json", {"status": "finished"})
+    return folder
+
+
+@pytest.fixture
+def finished(start, tmp_path):
+    start()
+    return finish(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"arms": ("full", "own")}, {"seeds": (1, 0)}, {"train.checkpoint_every": 3}]
+)
+def test_more_arms_or_seeds_leave_a_finished_run_alone(start, finished, changes):
+    start(changes)
+    assert finished.is_finished()
+
+
+@pytest.mark.parametrize(
+    "changes", [{"decode.beams": 2}, {"eval.split": "validation"}, {"train.steps": 21}]
+)
+def test_other_scoring_or_more_steps_keep_the_training_and_set_the_scores_aside(
+    start, finished, changes
+):
+    before = (finished.path / "run.json").read_text()
+    start(changes)
+    assert (finished.path / "checkpoints/20").exists()
+    assert (finished.is_finished(), finished.recover_predictions()) == (False, [])
+    assert (finished.path / "earlier/1/predictions.jsonl").read_text() == '{"id": "a"}\n'
+    assert (finished.path / "earlier/1/run.json").read_text() == before
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"train.steps": 19}, "train.steps: was 20, is now 19"),
+        ({"decode.beams": 2, "train.dropout": 0.1}, "train.dropout: was 0.0, is now 0.1"),
+        ({"arms": ("full",), "train.dropout": 0.1}, "own/seed_0 holds a run with other settings"),
+    ],
+)
+def test_other_training_is_refused(start, finished, changes, message):
+    with pytest.raises(UserError, match=message):
+        start(changes, "rerun")
+    assert finished.is_finished()
+
+
+def test_more_steps_are_refused_under_a_cosine_schedule(start, tmp_path):
+    start({"train.schedule": "cosine"})
+    finish(tmp_path)
+    with pytest.raises(UserError, match="was 20, is now 21"):
+        start({"train.schedule": "cosine", "train.steps": 21})
+
+
+def test_edited_training_documents_are_refused(start, finished, tmp_path):
+    path = tmp_path / "corpus/train.jsonl"
+    path.write_text(path.read_text().replace("cells", "bells", 1))
+    with pytest.raises(UserError, match="training documents"):
+        start()
+
+
+@pytest.mark.parametrize("file", ["mine.py", "helpers_of_mine/deeper.py"])
+def test_edited_code_needs_a_choice_and_reuse_leaves_a_mark(start, finished, tmp_path, file):
+    assert not reuse.is_from_other_code(finished.read("run.json"))
+    with (tmp_path / file).open("a") as source:
+        source.write("\nY = 2")
+    with pytest.raises(UserError, match=f"made: {file[:-3]}. Pass --reuse".replace("/", ".")):
+        start()
+    start(on_code_change="reuse")
+    start()
+    assert finished.is_finished()
+    assert reuse.is_from_other_code(finished.read("run.json"))
+
+
+def test_an_edit_to_the_library_counts_and_rerun_deletes_nothing(start, finished, monkeypatch):
+    digest, edited = fingerprint.files.digest, fingerprint.PACKAGE / "attention/gp.py"
+    monkeypatch.setattr(fingerprint.files, "digest", lambda p: "x" if p == edited else digest(p))
+    with pytest.raises(UserError, match=r"bigbird_jax/attention/gp.py"):
+        start()
+    start(on_code_change="rerun")
+    assert not finished.has_work()
+    assert (finished.path / "earlier/1/checkpoints/20").exists()
+    assert not reuse.is_from_other_code(finished.read("run.json"))
