@@ -23,10 +23,8 @@ def parquet_records(stream: IO[bytes], name: str, config: DataConfig) -> Iterato
     with tempfile.TemporaryFile() as plain:
         while piece := stream.read(PIECE):
             plain.write(piece)
-            if (
-                stream.fileobj
-                and plain.tell() > RECORD_LIMIT + LARGEST_GZIP_RATIO * stream.fileobj.tell()
-            ):  # type: ignore[attr-defined]
+            packed = stream.fileobj.tell() if stream.fileobj else 0
+            if plain.tell() > RECORD_LIMIT + LARGEST_GZIP_RATIO * packed:
                 raise too_large(name)
         yield from _rows(plain, name, config)
 

@@ -1,5 +1,7 @@
 """From `data.source` to the readers of its splits."""
 
+import contextlib
+import sys
 from pathlib import Path
 
 from bigbird_jax.config import DataConfig
@@ -20,9 +22,11 @@ def open_source(config: DataConfig) -> Source:
         # Imported late: TFDS is slow to load, and most sources do without it.
         from bigbird_jax.data import tfds
 
-        if name.startswith("tfds:"):
-            return tfds.tfds_source(name.removeprefix("tfds:"), config)
-        return tfds.prepared_source(path, config)
+        # TFDS prints its progress, and standard output is for results.
+        with contextlib.redirect_stdout(sys.stderr):
+            if name.startswith("tfds:"):
+                return tfds.tfds_source(name.removeprefix("tfds:"), config)
+            return tfds.prepared_source(path, config)
     if not name or not (path.is_dir() or path.is_file()):
         raise UserError(
             f"There is no file or folder {name!r}. A corpus is aclsum, tfds:NAME, a file, or a "

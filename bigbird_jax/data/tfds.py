@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 import os
 import re
 import struct
@@ -22,6 +23,7 @@ from bigbird_jax.data.user_files import SPLIT_NAMES, user_source
 from bigbird_jax.errors import UserError, suggest
 
 PAPERS, PAPERS_HOME = "scientific_papers", "https://github.com/armancohan/long-summarization"
+TEXT_PACKAGES = ("summarization", "text", "text_simplification", "question_answering", "translate")
 
 
 def tfds_source(name: str, config: DataConfig) -> Source:
@@ -105,6 +107,9 @@ def _papers_archive(root: Path, variant: str) -> Path:
 
 
 def _prepare(root: Path, dataset: str, name: str) -> Path:
+    # Older builders, cnn_dailymail's among them, are known only once their package is imported.
+    for package in TEXT_PACKAGES:
+        importlib.import_module(f"tensorflow_datasets.{package}")
     # Asked for an unknown name, TFDS would search the network for it.
     if dataset not in (known := tfds.list_builders(with_community_datasets=False)):
         raise UserError(
@@ -114,18 +119,17 @@ def _prepare(root: Path, dataset: str, name: str) -> Path:
     try:
         builder = tfds.builder(name, data_dir=root, file_format="array_record")
         size = sum(info.size for info in (builder.url_infos or {}).values())
-        amount = f"up to {tfds.units.Size(size)}" if size else "of a size that TFDS does not state"
+        amount = (
+            f"up to {tfds.core.utils.Size(size)}" if size else "of a size that TFDS does not state"
+        )
         print(f"Downloading {name}, {amount}, and preparing it in {root}.", file=sys.stderr)
         builder.download_and_prepare(
             download_config=tfds.download.DownloadConfig(try_download_gcs=False)
         )
     except Exception as error:
         advice = "Or download the data yourself, and give its files as data.source."
-        if (
-            isinstance(error, ModuleNotFoundError)
-            and error.name == "tensorflow"
-            and not error.__context__
-        ):
+        cause = _cause(error)
+        if isinstance(cause, ModuleNotFoundError) and cause.name == "tensorflow":
             raise UserError(
                 f"TFDS needs TensorFlow to prepare {name}, once; training does not. Install it: "
                 f"pip install tensorflow. {advice}"
@@ -136,10 +140,15 @@ def _prepare(root: Path, dataset: str, name: str) -> Path:
     return Path(builder.data_dir)
 
 
-def _reason(error: BaseException) -> str:
+def _cause(error: BaseException) -> BaseException:
     # TFDS's own `except` clauses import TensorFlow, which buries the error that they were for.
     while isinstance(error, ModuleNotFoundError) and error.__context__:
         error = error.__context__
+    return error
+
+
+def _reason(error: BaseException) -> str:
+    error = _cause(error)
     return " ".join(f"{type(error).__name__}: {error}".split())[:300].rstrip(".")
 
 

@@ -46,8 +46,9 @@ class TinyPapers(tfds.core.GeneratorBasedBuilder):
 
 
 @pytest.fixture(autouse=True)
-def _no_tensorflow(monkeypatch):
-    monkeypatch.setitem(sys.modules, "tensorflow", None)
+def _no_tensorflow():
+    yield
+    assert "tensorflow" not in sys.modules
 
 
 @pytest.fixture
@@ -114,7 +115,10 @@ def test_a_damaged_shard_is_refused(tmp_path, tf_records, damage, message):
 
 
 def test_a_builder_that_needs_tensorflow_says_so(tmp_path, server, monkeypatch):
-    monkeypatch.setattr(TinyPapers, "_split_generators", lambda *_, **__: __import__("tensorflow"))
+    def needs_it(self, dl_manager):
+        raise ModuleNotFoundError(name="tensorflow")
+
+    monkeypatch.setattr(TinyPapers, "_split_generators", needs_it)
     with pytest.raises(UserError, match="needs TensorFlow to prepare"):
         read("tfds:tiny_papers", tmp_path)
 
@@ -133,7 +137,7 @@ def test_scientific_papers_downloads_one_archive_or_says_how_to(
     path = server[1] / "pubmed-dataset.zip"
     wanted, data = papers_archive(path), path.read_bytes()
     info = tfds.download.checksums.UrlInfo(
-        tfds.units.Size(len(data)), hashlib.sha256(data).hexdigest(), path.name
+        tfds.core.utils.Size(len(data)), hashlib.sha256(data).hexdigest(), path.name
     )
     builder = tfds.builder_cls("scientific_papers")
     monkeypatch.setattr(builder, "url_infos", {f"{server[0]}/{path.name}": info})

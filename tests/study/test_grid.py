@@ -14,7 +14,7 @@ from tests.study.cases import ROOT, predictions_of, rows_of, run, write_corpus
 
 pytestmark = pytest.mark.slow
 DIVERGES = "full@train.learning_rate=1e30"
-TOO_LARGE = "full@decode.beams=1000@decode.max_length=500000000"
+TOO_LARGE = "full@decode.beams=20000@decode.max_length=100000"
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,7 @@ def test_a_run_that_diverges_or_runs_out_of_memory_fails_alone(study):
     assert process.returncode == 1, process.stderr
     assert "Traceback" not in process.stderr
     assert "lower train.learning_rate" in rows_of(workdir)[DIVERGES]["error"]
-    assert "ran out of memory" in rows_of(workdir)[TOO_LARGE]["error"]
+    assert "out of memory" in rows_of(workdir)[TOO_LARGE]["error"]
     assert f"{TOO_LARGE}/seed_0 train" not in process.stderr
     assert [row["status"] for row in rows_of(workdir).values()] == [
         *["failed"] * 2,

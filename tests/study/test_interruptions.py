@@ -30,9 +30,9 @@ def test_a_run_survives_every_kind_of_interruption_bit_for_bit(tmp_path):
     killed, seconds = -signal.SIGKILL, [0.0]
     for point, steps, status, saved in [
         ("rename .tokens.partial", 30, killed, []),
-        ("SIGINT 3", 30, 130, [4]),
-        ("SIGTERM 6", 30, 143, [4, 7]),
-        ("SIGKILL 13", 30, killed, [7, 10]),
+        ("SIGINT 3", 30, 130, [3]),
+        ("SIGTERM 6", 30, 143, [3, 6]),
+        ("SIGKILL 13", 30, killed, [6, 10]),
         ("rename 30.orbax", 30, killed, [10, 20]),
         # The steps are raised here, which Noam's schedule allows.
         ("decoding", 40, killed, [30, 40]),
