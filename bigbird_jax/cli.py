@@ -4,6 +4,7 @@ import argparse
 import errno
 import importlib
 import importlib.util
+import io
 import signal
 import sys
 import textwrap
@@ -42,6 +43,8 @@ def main() -> None:
 
 def run_command(command: Callable[[Sequence[str]], int]) -> None:
     """Exits with the command's status. A user's mistake gets one message and status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         sys.exit(command(sys.argv[1:]))
     except UserError as error:

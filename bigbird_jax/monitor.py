@@ -54,7 +54,7 @@ class Monitor:
     def texts(self, step: int, name: str, texts: Mapping[str, str]) -> None:
         """Titled paragraphs. TensorBoard reads Markdown, so the texts go in as escaped HTML."""
         parts = (f"<h4>{html.escape(k)}</h4><p>{html.escape(v)}</p>" for k, v in texts.items())
-        self._write(step, summary=text_pb(name, f"<div>{''.join(parts)}</div>"))
+        self._write(step, summary=text_pb(name, "\n".join(parts)))
 
     def image(self, step: int, name: str, pixels_HxWx3: np.ndarray) -> None:
         """An RGB image of bytes."""
