@@ -1,3 +1,20 @@
-"""Attention research on long-document summarization, in JAX."""
+"""Attention research on long-document summarization: BigBird, Bayesian block selection and AFT."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bigbird_jax.study.grid import run_grid
+    from bigbird_jax.summarizer import Summarizer
 
 __version__ = "0.1.0"
+__all__ = ["Summarizer", "run_grid"]
+
+_HOMES = {"Summarizer": "bigbird_jax.summarizer", "run_grid": "bigbird_jax.study.grid"}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that --help and a mistyped flag need not wait for JAX."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

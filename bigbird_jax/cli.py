@@ -12,12 +12,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from bigbird_jax import __version__
-from bigbird_jax.config import StudyConfig, fields, find_config, load_config
+from bigbird_jax.config import DataConfig, StudyConfig, fields, find_config, load_config
 from bigbird_jax.errors import UserError, suggest
 
 COMMANDS = {
     "grid": "train and score every arm of a study",
     "inspect_data": "assess a corpus before training on it",
+    "summarize": "summarize your own files",
 }
 
 
@@ -56,6 +57,14 @@ def run_command(command: Callable[[Sequence[str]], int]) -> None:
     except KeyboardInterrupt as interrupt:
         print("\nInterrupted. The same command goes on from here.", file=sys.stderr)
         sys.exit(128 + (interrupt.args[0] if interrupt.args else signal.SIGINT))
+
+
+def add_data_flags(parser: argparse.ArgumentParser, names: Sequence[str]) -> None:
+    """Flags such as --article-field, for a command that reads data but has no config."""
+    for name in names:
+        flags = f"--{name.replace('_', '-')}", f"--config.data.{name}"
+        purpose = fields.find(DataConfig, name).metadata["help"]
+        parser.add_argument(*flags, dest=name, default="", metavar="NAME", help=purpose)
 
 
 def config_parser(description: str) -> argparse.ArgumentParser:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from bigbird_jax import cli
-from bigbird_jax.config import DataConfig, build_config, fields
+from bigbird_jax.config import build_config
 from bigbird_jax.data.sources import open_source
 from bigbird_jax.errors import UserError
 from bigbird_jax.report import corpus, corpus_display
@@ -31,11 +31,7 @@ def main(argv: Sequence[str]) -> int:
         "--tokenizer", help="a hub id or folder: --length is in its tokens, not words"
     )
     parser.add_argument("--plot", type=Path, help="draw the lengths in this .png, .pdf or .svg")
-    for name in SETTINGS:
-        flags = f"--{name.replace('_', '-')}", f"--config.data.{name}"
-        parser.add_argument(
-            *flags, dest=name, default="", help=fields.find(DataConfig, name).metadata["help"]
-        )
+    cli.add_data_flags(parser, SETTINGS)
     arguments = parser.parse_args(argv)
     if arguments.length < 1:
         raise UserError(f"--length must be at least 1, not {arguments.length}.")

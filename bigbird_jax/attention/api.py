@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from bigbird_jax.attention import selectors
+from bigbird_jax.attention import published, selectors
 from bigbird_jax.attention.bayes import PICKS, BayesSelector
 from bigbird_jax.attention.bias import Bias, FactorisedBias, NoBias, RelativeBias
 from bigbird_jax.attention.dense import attend_dense
@@ -24,6 +24,7 @@ from bigbird_jax.errors import UserError, suggest
 SELECTORS: dict[str, Selector | BayesSelector] = {
     "random": selectors.random,
     "bayes": BayesSelector(),
+    "huggingface": published.huggingface,
 }
 
 
@@ -59,8 +60,8 @@ def attend(
         k: The shape of q, except that in cross-attention it has a length of its own.
         v: The shape of k.
         pattern: The block graph. None connects everything.
-        selector: Picks the pattern's extra blocks: "random", "bayes", a `BayesSelector`, or a
-            function or its import path.
+        selector: Picks the pattern's extra blocks: "random", "bayes", "huggingface", a
+            `BayesSelector`, or a function or its import path.
         mixer: "softmax", "aft", or a function or its import path.
         mask: [batch, length of k], True on real tokens. Padding is on the right.
         bias: A `RelativeBias` or a `FactorisedBias`.
@@ -207,14 +208,30 @@ def _attend(
 
     def one_head(number: Array, q: Array, k: Array, v: Array) -> tuple[Array, Array]:
         index, mask = number % num_heads, mask_BxL[number // num_heads]
+        own_bias = bias.head(index)
+
+        def dense() -> Array:
+            return attend_dense(mixer, q, k, v, mask, own_bias, causal)[:length]
+
+        def sparse(pattern: BlockPattern, extent_L: Array) -> tuple[Array, Array]:
+            qb, kb, vb, real, extent = (
+                to_blocks(x, pattern.block_size) for x in (q, k, v, mask, extent_L)
+            )
+            graph = build_graph(pattern, extent.any(1))
+            head = Head(qb, kb, vb, real, own_bias, pattern, graph, layer, index, keys_H[index])
+            output, picks = attend_sparse(mixer, selector, head)
+            return output[:length], picks
+
         if pattern is None:
-            output = attend_dense(mixer, q, k, v, mask, bias.head(index), causal)
-            return output[:length], jnp.zeros((0, 0), jnp.int32)
-        q, k, v, mask = (to_blocks(x, pattern.block_size) for x in (q, k, v, mask))
-        graph = build_graph(pattern, mask.any(1))
-        head = Head(q, k, v, mask, bias.head(index), pattern, graph, layer, index, keys_H[index])
-        output, picks = attend_sparse(mixer, selector, head)
-        return output[:length], picks
+            return dense(), jnp.zeros((0, 0), jnp.int32)
+        if selector is not published.huggingface:
+            return sparse(pattern, mask)
+        no_picks = jnp.full((-(-length // pattern.block_size), pattern.num_extra), -1, jnp.int32)
+        return jax.lax.cond(
+            mask_BxL.any(0).sum() <= published.longest_dense(pattern),
+            lambda: (dense(), no_picks),
+            lambda: sparse(pattern, mask_BxL.any(0)),
+        )
 
     inputs = (
         real(q_BxLxHxD, is_query=True).astype(dtype) * scale,

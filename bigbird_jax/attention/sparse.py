@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from bigbird_jax.attention import published
 from bigbird_jax.attention.bayes import PICKS, BayesSelector, attend_by_search
 from bigbird_jax.attention.graph import valid_picks
 from bigbird_jax.attention.head import Head
@@ -39,6 +40,8 @@ def _select(selector: Selector | BayesSelector, head: Head) -> Array:
     if isinstance(selector, BayesSelector) or not head.pattern.num_extra:
         return jnp.zeros(shape, jnp.int32)
     picks_NxM = jnp.asarray(selector(head))
+    if selector is published.huggingface:
+        return picks_NxM
     if picks_NxM.shape != shape or not jnp.issubdtype(picks_NxM.dtype, jnp.integer):
         raise ValueError(
             f"A selector must return integers of shape [blocks, num_extra] = {shape}, not "

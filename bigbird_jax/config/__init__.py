@@ -16,6 +16,7 @@ from bigbird_jax.config.schema import (
     RunConfig,
     StudyConfig,
     TrainConfig,
+    TransferConfig,
 )
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "RunConfig",
     "StudyConfig",
     "TrainConfig",
+    "TransferConfig",
     "arm_config",
     "build_config",
     "default_config",

@@ -15,6 +15,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "bayes": {"attention.mixer": "softmax", "attention.graph": "bayes"},
     "aft_bayes": {"attention.mixer": "aft", "attention.graph": "bayes"},
     "full": {"attention.mixer": "softmax", "attention.graph": "dense"},
+    "bigbird_hf": {"attention.mixer": "softmax", "attention.graph": "huggingface"},
     "lead": {"system": "lead"},
 }
 
@@ -44,7 +45,7 @@ def arm_config(study: StudyConfig, arm: str) -> RunConfig:
         config = fields.replace(
             config, path, fields.check(path, fields.find(RunConfig, path), value)
         )
-    _check_together(config)
+    check_together(config)
     return config
 
 
@@ -70,7 +71,8 @@ def check_study(study: StudyConfig) -> None:
         arm_config(study, arm)
 
 
-def _check_together(config: RunConfig) -> None:
+def check_together(config: RunConfig) -> None:
+    """Refuses values that are each allowed, but make no sense together."""
     decode, shape = config.decode, config.model.architecture
     if config.attention.num_window % 2 == 0:
         raise UserError(f"attention.num_window must be odd, not {config.attention.num_window}.")
@@ -78,6 +80,8 @@ def _check_together(config: RunConfig) -> None:
         "a".encode(config.data.encoding or "utf-8")
     except LookupError as error:
         raise UserError(f"data.encoding: {error}. Give a name such as cp1251.") from error
+    if config.transfer.steps and not config.model.init:
+        raise UserError("transfer.steps needs a pretrained model to imitate. Set model.init.")
     if decode.min_length > decode.max_length:
         raise UserError(
             f"decode.min_length ({decode.min_length}) is above decode.max_length "
@@ -87,5 +91,5 @@ def _check_together(config: RunConfig) -> None:
         raise UserError(
             "model.architecture.relative_distance must be above half of relative_buckets."
         )
-    if shape.positions == "sinusoidal" and shape.width % 2:
+    if shape.positions.startswith("sinusoidal") and shape.width % 2:
         raise UserError("Sinusoidal positions need an even model.architecture.width.")

@@ -18,7 +18,7 @@ class DataConfig:
     num_buckets: int = setting(
         4, "Input lengths to compile for: the maximum, its half, and so on.", at_least=1
     )
-    prefix: str = setting("summarize: ", "Put before each article.")
+    prefix: str = setting("auto", "Put before each article; auto is what the checkpoint expects.")
     article_field: str = setting("", "The article's field, if it has no usual name.")
     summary_field: str = setting("", "The summary's field, if it has no usual name.")
     id_field: str = setting("", "The id's field, if it has no usual name.")
@@ -47,14 +47,20 @@ class Architecture:
     )
     gated_mlp: bool = setting(False, "Gate the activation with a second projection.")
     use_bias: bool = setting(False, "Give the linear layers bias vectors.")
+    bias_free_attention: bool = setting(False, "But not those of attention.")
+    logit_bias: bool = setting(False, "Add a bias to the logits.")
     norm: str = setting("rms", "RMSNorm or LayerNorm.", choices=("rms", "layer"))
     norm_position: str = setting(
         "pre", "Before each sublayer, or after its residual sum.", choices=("pre", "post")
     )
+    embedding_norm: bool = setting(False, "Normalise the embeddings too.")
     norm_epsilon: float = setting(1e-6, "Added to the variance.", above=0)
     positions: str = setting(
-        "relative", "T5's bias, or added sinusoids.", choices=("relative", "sinusoidal")
+        "relative",
+        "T5's bias, or vectors added to the embeddings.",
+        choices=("relative", "sinusoidal", "sinusoidal_halves", "learned"),
     )
+    max_positions: int = setting(1024, "The least length of a learned position table.", at_least=1)
     relative_buckets: int = setting(32, "Distinct values of the relative bias.", at_least=4)
     relative_distance: int = setting(128, "Where the relative bias levels off.", at_least=4)
     tie_embeddings: bool = setting(True, "Use the embeddings as the output layer.")
@@ -67,7 +73,7 @@ class Architecture:
 class ModelConfig:
     """Where the weights come from. A checkpoint brings its own architecture."""
 
-    init: str = setting("google-t5/t5-small", "A T5 hub id or folder; empty for from scratch.")
+    init: str = setting("google-t5/t5-small", "A hub id or folder; empty for from scratch.")
     calibration_examples: int = setting(
         8, "Training documents used to convert softmax layers to AFT.", at_least=1
     )
@@ -80,7 +86,7 @@ class AttentionConfig:
 
     mixer: str = setting("softmax", "Set by each arm: softmax, aft or module:function.")
     graph: str = setting(
-        "dense", "Set by each arm: dense, random, bayes or a selector's module:function."
+        "dense", "Set by each arm: dense, random, bayes, huggingface or module:function."
     )
     softmax_decoder: bool = setting(False, "Keep the decoder on softmax, whatever the mixer.")
     block_size: int = setting(64, "Tokens in a block.", at_least=1)
@@ -125,6 +131,15 @@ class TrainConfig:
 
 
 @dataclass(frozen=True)
+class TransferConfig:
+    """A first phase, in which each converted layer learns to imitate the original's output."""
+
+    steps: int = setting(0, "Steps of attention transfer, of one document each.", at_least=0)
+    learning_rate: float = setting(3e-3, "Its peak rate, under Adam and a cosine.", above=0)
+    max_input_length: int = setting(512, "The most tokens that it reads.", at_least=8)
+
+
+@dataclass(frozen=True)
 class DecodeConfig:
     """How a summary is searched for."""
 
@@ -136,6 +151,12 @@ class DecodeConfig:
         "gnmt", "((5 + length) / 6) ** alpha, or length ** alpha.", choices=("gnmt", "power")
     )
     no_repeat_ngram: int = setting(3, "No run of this many tokens repeats; 0 is off.", at_least=0)
+    stopping: str = setting(
+        "exact",
+        "Beam search ends when no live beam can win, or as under Hugging Face's early_stopping.",
+        choices=("exact", "never", "heuristic", "early"),
+    )
+    force_end: bool = setting(False, "Make the last token of the longest summary the end token.")
 
 
 @dataclass(frozen=True)
@@ -159,14 +180,10 @@ class RunConfig:
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     attention: AttentionConfig = field(default_factory=AttentionConfig)
+    transfer: TransferConfig = field(default_factory=TransferConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     decode: DecodeConfig = field(default_factory=DecodeConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
-
-    @property
-    def decoder_length(self) -> int:
-        """The most tokens that the decoder meets, in training or in search."""
-        return max(self.data.max_target_length, self.decode.max_length)
 
 
 @dataclass(frozen=True)

@@ -26,10 +26,11 @@ class Batch(NamedTuple):
 
 def make_batch(examples: Sequence[Example], tokenizer: Tokenizer, config: DataConfig) -> Batch:
     """The examples, cut to the maximum lengths and padded to the least bucket that fits."""
-    end, pad = tokenizer.end_id, tokenizer.pad_id
-    sources = [np.append(x.source[: config.max_input_length - 1], end) for x in examples]
+    begin, end, pad = tokenizer.begin_ids, [tokenizer.end_id], tokenizer.pad_id
+    room = config.max_input_length - len(begin + end)
+    sources = [np.concatenate([begin, x.source[:room], end]) for x in examples]
     # A summary that is cut short loses its end token, or the model would learn to stop mid-way.
-    targets = [np.append(x.target, end)[: config.max_target_length] for x in examples]
+    targets = [np.concatenate([begin, x.target, end])[: config.max_target_length] for x in examples]
     source = _pad(sources, bucket(max(map(len, sources)), config), pad)
     target_BxT, target_mask_BxT = _pad(targets, config.max_target_length, pad)
     previous_BxT = np.insert(target_BxT[:, :-1], 0, tokenizer.start_id, axis=1)

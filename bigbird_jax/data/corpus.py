@@ -37,10 +37,16 @@ class Corpus:
 def load_corpus(config: DataConfig, cache_folder: Path) -> Corpus:
     """The corpus that the config names. It is parsed again only if its files have changed."""
     source = open_source(config)
-    contents = [(path.name, files.digest(path)) for path in source.files]
+    contents = [(str(path), files.digest(path)) for path in source.files]
     settings = [dataclasses.asdict(config)[name] for name in READING + SPLITTING]
     depends_on = [contents, list(source.splits), settings]
-    return Corpus(cache.entry(cache_folder, "documents", depends_on, lambda: _rows(source, config)))
+    # What listing the folder found is said afresh, since it can change while the documents do not.
+    listing, source.notes[:] = list(source.notes), []
+    corpus = Corpus(
+        cache.entry(cache_folder, "documents", depends_on, lambda: _rows(source, config))
+    )
+    corpus.notes += listing
+    return corpus
 
 
 def digest(documents: Iterable[Document]) -> str:

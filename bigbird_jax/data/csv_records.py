@@ -3,6 +3,7 @@
 import collections
 import csv
 import itertools
+import re
 from collections.abc import Iterator
 
 from bigbird_jax.config import DataConfig
@@ -43,6 +44,12 @@ def _find_header(
     above: list[tuple[str, list[str]]] = []
     for number, line in itertools.islice(lines, LINES_ABOVE_HEADER):
         where = f"{name}, line {number}"
+        if re.search(r'(^|[,;\t|])"[^"]*\n', line) and line.count('"') % 2:
+            # A quoted cell goes on over the line's end.
+            for _, more in itertools.islice(lines, 5):
+                line += more
+                if not line.count('"') % 2:
+                    break
         ways = {
             d: [
                 cell.strip()
@@ -60,7 +67,9 @@ def _find_header(
         if line.strip(DELIMITERS + " \n"):
             above.append((where, max(ways.values(), key=len)))
     # No line has both names. The message is about the one that came nearest, or else the first.
-    for where, cells in sorted(above, key=lambda x: -len(matching("article", x[1], config)))[:1]:
+    for where, cells in sorted(
+        above, key=lambda x: (not matching("article", x[1], config), -len(x[1]))
+    )[:1]:
         for kind in ("article", "summary"):
             field_name(kind, cells, config, where)
     raise UserError(f"{name} has no header that names its article and summary columns.")
@@ -95,6 +104,16 @@ def _rows(
                     'Inside quotes, write " as "".'
                 ) from error
             put_back.extendleft(reversed(taken[1:]))
+        else:
+            if (
+                delimiter == "\t"
+                and len(taken) > 1
+                and all(x.count("\t") + 1 == width for _, x in taken)
+            ):
+                raise UserError(
+                    f"{name}, line {taken[0][0]}: the {len(taken)} lines from here could be one "
+                    "quoted record, or a record each. Save the file as CSV or JSON Lines."
+                )
         if row is None:
             return
         yield taken[0][0], row

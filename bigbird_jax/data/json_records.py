@@ -16,18 +16,32 @@ _SPACE = re.compile(r"[\s\ufeff]*")
 
 def json_records(file: TextFile, config: DataConfig) -> Iterator[Record]:
     """Objects in a row, in a list, or in the one list of an object such as {"data": [...]}."""
-    scanner = _Scanner(file)
+    scanner, is_first = _Scanner(file), True
     while first := scanner.peek():
         if first == "[":
             yield from scanner.items()
             continue
         where, value = scanner.value()
+        if is_first and not scanner.peek() and (rows := _rows_of_columns(value)):
+            yield from ((f"{where}, record {i}", x) for i, x in enumerate(rows, 1))
+            return
+        is_first = False
         is_wrapper = isinstance(value, dict) and not matching("article", value, config)
         lists = [x for x in value.values() if isinstance(x, list)] if is_wrapper else []
         if len(lists) == 1 and lists[0] and isinstance(lists[0][0], dict):
             yield from ((f"{where}, record {i}", x) for i, x in enumerate(lists[0], 1))
         else:
             yield where, value
+
+
+def _rows_of_columns(table: Any) -> list[dict[str, Any]]:
+    """The records of a file that is one object of equally long columns, as pandas writes it."""
+    if not isinstance(table, dict) or len(table) < 2:
+        return []
+    columns = [dict(enumerate(x)) if isinstance(x, list) else x for x in table.values()]
+    if not all(isinstance(x, dict) and x.keys() == columns[0].keys() for x in columns):
+        return []
+    return [dict(zip(table, (x[key] for x in columns), strict=True)) for key in columns[0]]
 
 
 class _Scanner:

@@ -1,5 +1,7 @@
 """From a record's fields, under their usual names or a config's, to a document."""
 
+import ast
+import contextlib
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -57,14 +59,19 @@ def to_documents(
         if not isinstance(record, Mapping):
             raise UserError(f"{where}: a record must be an object, not {type(record).__name__}.")
         article, summary, id_ = (field_name(kind, record, config, where) for kind in USUAL_NAMES)
-        texts = [_text(record[name], f"{where}: {name}") for name in (article, summary)]
+        if article == summary:
+            raise UserError(
+                f"{where}: {article!r} would be both the article and the summary. Set "
+                "data.article_field and data.summary_field."
+            )
+        texts = [field_text(record[name], f"{where}: {name}") for name in (article, summary)]
         if sum(map(len, texts)) > RECORD_LIMIT:
             raise too_large(where)
         if not all(texts):
             yield Skipped("an empty article or summary", where)
             continue
         id_ = record.get(id_)
-        id_ = _text(str(id_) if isinstance(id_, int | float) else id_, f"{where}: the id")
+        id_ = field_text(str(id_) if isinstance(id_, int | float) else id_, f"{where}: the id")
         yield Document(id_ or f"{split}-{number}", *texts)
 
 
@@ -72,12 +79,17 @@ def _plain(name: Any) -> str:
     return re.sub(r"[\W_]+", "", str(name)).casefold()
 
 
-def _text(value: Any, what: str) -> str:
+def field_text(value: Any, what: str) -> str:
+    """A field's value as clean text. `what` names it in an error."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
+    if isinstance(value, str) and re.fullmatch(r"""\[['"].*['"]\]""", value):
+        # A table has no lists, so pandas writes one as Python would print it.
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError, TypeError):
+            value = ast.literal_eval(value)
     if isinstance(value, list):
         # The original arXiv and PubMed files wrap each sentence of a summary in these tags.
-        lines = (_text(line, what) for line in value)
+        lines = (field_text(line, what) for line in value)
         value = "\n".join(line.removeprefix("<S>").removesuffix("</S>").strip() for line in lines)
     if isinstance(value, bytes):
         try:

@@ -32,7 +32,8 @@ def too_large(where: str) -> UserError:
     """The refusal of a record above the limit."""
     return UserError(
         f"{where}: a record is larger than the limit of {RECORD_LIMIT:,} characters. Look for an "
-        "unclosed quote or bracket, or remove the record."
+        "unclosed quote or bracket. If one JSON object wraps all the records, save them as a plain "
+        "list or as JSON Lines."
     )
 
 

@@ -90,9 +90,18 @@ def _find_splits(folder: File, notes: list[str]) -> dict[str, list[File]]:
             first, second, *_ = shards.values()
             raise UserError(f"Both {first} and {second} could be the {split} split. Keep one.")
     used = {str(file) for files in splits.values() for file in files}
-    if unused := [file.name for file in _data_files(places[0]) if str(file) not in used]:
-        notes.append(f"Not read, since no split is named so: {', '.join(unused)}.")
+    if unused := [name for name, file in _walk(folder, "") if str(file) not in used]:
+        more = f" and {len(unused) - 8:,} more" if len(unused) > 8 else ""
+        notes.append(f"Not read, as no file of a split: {', '.join(unused[:8])}{more}.")
     return splits
+
+
+def _walk(folder: File, prefix: str) -> Iterator[tuple[str, File]]:
+    for entry in _entries(folder):
+        if entry.is_dir() and prefix.count("/") < 2:
+            yield from _walk(entry, f"{prefix}{entry.name}/")
+        else:
+            yield prefix + entry.name, entry
 
 
 def _splits_in(folder: File) -> dict[str, list[File]]:

@@ -8,130 +8,115 @@ import jax.numpy as jnp
 from jax import Array
 
 from bigbird_jax.config import DecodeConfig
+from bigbird_jax.decoding.constraints import Marks, constrain
 
 # (token_BxK, position, cache) -> (logits_BxKxV, cache). Each array of a cache has B * K rows.
 Step = Callable[[Array, Array, Any], tuple[Array, Any]]
 
 
-def search(step: Step, cache: Any, start_B: Array, end_id: int, config: DecodeConfig) -> Array:
+def search(step: Step, cache: Any, batch: int, marks: Marks, config: DecodeConfig) -> Array:
     """Greedy search for one beam, and beam search for more."""
-    return (greedy if config.beams == 1 else beam_search)(step, cache, start_B, end_id, config)
+    size = (batch, config.beams, 1 + config.max_length)
+    tokens_BxKxT = jnp.full(size, marks.end, jnp.int32).at[:, :, 0].set(marks.start)
+    method = _greedy if config.beams == 1 else _beam_search
+    return method(step, cache, tokens_BxKxT, marks, config)[:, 1:]
 
 
-def greedy(step: Step, cache: Any, start_B: Array, end_id: int, config: DecodeConfig) -> Array:
+def _greedy(
+    step: Step, cache: Any, tokens_Bx1xT: Array, marks: Marks, config: DecodeConfig
+) -> Array:
     """The likeliest allowed token, again and again."""
 
-    def extend(state: tuple[Array, Array, Array, Array, Any]) -> tuple[Any, ...]:
-        position, done_Bx1, last_Bx1, tokens_Bx1xT, cache = state
-        logits_Bx1xV, cache = step(last_Bx1, position, cache)
-        logits_Bx1xV = constrain(logits_Bx1xV, tokens_Bx1xT, position, end_id, config)
-        last_Bx1 = jnp.where(done_Bx1, end_id, logits_Bx1xV.argmax(2).astype(jnp.int32))
-        tokens_Bx1xT = tokens_Bx1xT.at[:, :, position].set(last_Bx1)
-        return position + 1, last_Bx1 == end_id, last_Bx1, tokens_Bx1xT, cache
+    def extend(state: tuple[Array, Array, Array, Any]) -> tuple[Array, Array, Array, Any]:
+        position, done_Bx1, tokens_Bx1xT, cache = state
+        logits_Bx1xV, cache = step(tokens_Bx1xT[:, :, position], position, cache)
+        logits_Bx1xV = constrain(logits_Bx1xV, tokens_Bx1xT, position, marks, config)
+        token_Bx1 = jnp.where(done_Bx1, marks.end, logits_Bx1xV.argmax(2).astype(jnp.int32))
+        tokens_Bx1xT = tokens_Bx1xT.at[:, :, position + 1].set(token_Bx1)
+        return position + 1, token_Bx1 == marks.end, tokens_Bx1xT, cache
 
-    tokens_Bx1xT = jnp.full((len(start_B), 1, config.max_length), end_id, jnp.int32)
-    done_Bx1 = jnp.zeros((len(start_B), 1), bool)
     state = jax.lax.while_loop(
         lambda state: (state[0] < config.max_length) & ~state[1].all(),
         extend,
-        (jnp.int32(0), done_Bx1, start_B[:, None].astype(jnp.int32), tokens_Bx1xT, cache),
+        (jnp.int32(0), jnp.zeros(tokens_Bx1xT.shape[:2], bool), tokens_Bx1xT, cache),
     )
-    return state[3][:, 0]
+    return state[2][:, 0]
 
 
 class _Beams(NamedTuple):
     position: Array
-    last_BxK: Array
     tokens_BxKxT: Array
     log_prob_BxK: Array
     cache: Any
     best_BxT: Array
     """The best finished hypothesis so far."""
-    best_score_B: Array
+    finished_BxK: Array
+    """The scores of the best finished ones, from the top down."""
+    going_B: Array
 
 
-def beam_search(step: Step, cache: Any, start_B: Array, end_id: int, config: DecodeConfig) -> Array:
-    """The best log-probability over length penalty. It stops when no live beam could win."""
-    batch, beams, length = len(start_B), config.beams, config.max_length
+def _beam_search(
+    step: Step, cache: Any, tokens_BxKxT: Array, marks: Marks, config: DecodeConfig
+) -> Array:
+    """The best log-probability over length penalty."""
+    batch, beams, _ = tokens_BxKxT.shape
     row_Bx1 = jnp.arange(batch)[:, None]
+    # Each beam can end in only one way, so among twice as many candidates enough live on.
+    may_finish_C = (jnp.arange(2 * beams) < beams) | (config.stopping == "exact")
 
     def extend(state: _Beams) -> _Beams:
-        position = state.position
-        logits_BxKxV, cache = step(state.last_BxK, position, state.cache)
+        position, length = state.position, state.position + 1
+        logits_BxKxV, cache = step(state.tokens_BxKxT[:, :, position], position, state.cache)
         next_BxKxV = jax.nn.log_softmax(logits_BxKxV.astype(jnp.float32))
-        next_BxKxV = constrain(next_BxKxV, state.tokens_BxKxT, position, end_id, config)
+        next_BxKxV = constrain(next_BxKxV, state.tokens_BxKxT, position, marks, config)
         total = jax.lax.collapse(state.log_prob_BxK[:, :, None] + next_BxKxV, 1)
-        # Each beam can end in only one way, so among twice as many candidates enough live on.
         log_prob_BxC, index_BxC = jax.lax.top_k(total, 2 * beams)
         parent_BxC, token_BxC = jnp.divmod(index_BxC, logits_BxKxV.shape[2])
-        tokens_BxCxT = state.tokens_BxKxT[row_Bx1, parent_BxC].at[:, :, position].set(token_BxC)
+        tokens_BxCxT = state.tokens_BxKxT[row_Bx1, parent_BxC].at[:, :, length].set(token_BxC)
 
-        ends_BxC = (token_BxC == end_id) | (position == length - 1)
-        score_BxC = jnp.where(ends_BxC, log_prob_BxC / penalty(position + 1, config), -jnp.inf)
-        better_Bx1 = (score_BxC.max(1) > state.best_score_B)[:, None]
+        ends_BxC = (token_BxC == marks.end) | (length == config.max_length)
+        finishes_BxC = ends_BxC & may_finish_C & state.going_B[:, None]
+        score_BxC = jnp.where(finishes_BxC, log_prob_BxC / penalty(length, config), -jnp.inf)
+        better_Bx1 = score_BxC.max(1, keepdims=True) > state.finished_BxK[:, :1]
         winner_BxT = tokens_BxCxT[row_Bx1[:, 0], score_BxC.argmax(1)]
+        finished_BxK, _ = jax.lax.top_k(jnp.concatenate([state.finished_BxK, score_BxC], 1), beams)
 
         log_prob_BxK, kept_BxK = jax.lax.top_k(jnp.where(ends_BxC, -jnp.inf, log_prob_BxC), beams)
         parent_rows = (row_Bx1 * beams + parent_BxC[row_Bx1, kept_BxK]).ravel()
         return _Beams(
-            position + 1,
-            token_BxC[row_Bx1, kept_BxK],
+            length,
             tokens_BxCxT[row_Bx1, kept_BxK],
             log_prob_BxK,
             jax.tree.map(lambda x: x[parent_rows], cache),
             jnp.where(better_Bx1, winner_BxT, state.best_BxT),
-            jnp.maximum(score_BxC.max(1), state.best_score_B),
+            finished_BxK,
+            state.going_B & _is_worth_going_on(log_prob_BxK[:, 0], finished_BxK, length, config),
         )
 
-    def could_improve(state: _Beams) -> Array:
-        bound_B = state.log_prob_BxK.max(1) / penalty(jnp.int32(length), config)
-        return (state.position < length) & (bound_B > state.best_score_B).any()
-
-    tokens_BxKxT = jnp.full((batch, beams, length), end_id, jnp.int32)
+    nothing_BxK = jnp.full((batch, beams), -jnp.inf, jnp.float32)
+    # All beams start alike, so only one may live.
+    log_prob_BxK, going_B = nothing_BxK.at[:, 0].set(0), jnp.ones(batch, bool)
     start = _Beams(
-        jnp.int32(0),
-        jnp.tile(start_B[:, None].astype(jnp.int32), (1, beams)),
-        tokens_BxKxT,
-        # All beams start alike, so only one may live.
-        jnp.full((batch, beams), -jnp.inf, jnp.float32).at[:, 0].set(0),
-        cache,
-        tokens_BxKxT[:, 0],
-        jnp.full(batch, -jnp.inf, jnp.float32),
+        jnp.int32(0), tokens_BxKxT, log_prob_BxK, cache, tokens_BxKxT[:, 0], nothing_BxK, going_B
     )
-    return jax.lax.while_loop(could_improve, extend, start).best_BxT
+    return jax.lax.while_loop(lambda state: state.going_B.any(), extend, start).best_BxT
+
+
+def _is_worth_going_on(
+    live_B: Array, finished_BxK: Array, length: Array, config: DecodeConfig
+) -> Array:
+    """Given the best live log-probability. It is -inf once the maximum length is reached."""
+    if config.stopping in ("exact", "never"):
+        mildest = jnp.maximum(
+            penalty(length, config), penalty(jnp.int32(config.max_length), config)
+        )
+        return live_B / mildest > finished_BxK[:, 0]
+    worst_B = finished_BxK[:, -1]
+    could_place_B = live_B / penalty(length, config) > worst_B
+    return could_place_B & (worst_B == -jnp.inf) if config.stopping == "early" else could_place_B
 
 
 def penalty(length: Array, config: DecodeConfig) -> Array:
     """What a hypothesis's log-probability is divided by (Wu et al. 2016, equation 14, for gnmt)."""
     length = length.astype(jnp.float32)
     return ((5 + length) / 6 if config.penalty_form == "gnmt" else length) ** config.length_penalty
-
-
-def constrain(
-    score_BxKxV: Array, tokens_BxKxT: Array, position: Array, end_id: int, config: DecodeConfig
-) -> Array:
-    """The scores, with -inf for an early end and for each token that would repeat an n-gram.
-
-    A hypothesis with no other token left may end, however short it is.
-    """
-    batch, beams, vocab_size = score_BxKxV.shape
-    length, n = tokens_BxKxT.shape[2], config.no_repeat_ngram
-    banned_BxKxC = jnp.full(
-        (batch, beams, 1), jnp.where(position < config.min_length, end_id, vocab_size)
-    )
-    if 0 < n <= length:
-        starts = length - n + 1
-        repeats_BxKxT = jnp.arange(starts) + n <= position
-        for i in range(n - 1):
-            recent_BxKx1 = jax.lax.dynamic_index_in_dim(
-                tokens_BxKxT, position - (n - 1) + i, axis=2
-            )
-            repeats_BxKxT &= tokens_BxKxT[:, :, i : i + starts] == recent_BxKx1
-        followers_BxKxT = jnp.where(repeats_BxKxT, tokens_BxKxT[:, :, n - 1 :], vocab_size)
-        banned_BxKxC = jnp.concatenate([banned_BxKxC, followers_BxKxT], axis=2)
-    cells = jnp.arange(batch)[:, None, None], jnp.arange(beams)[:, None], banned_BxKxC
-    allowed_BxKxV = score_BxKxV.at[cells].set(-jnp.inf, mode="drop")
-    end_BxK = jnp.where(
-        allowed_BxKxV.max(2) == -jnp.inf, score_BxKxV[:, :, end_id], allowed_BxKxV[:, :, end_id]
-    )
-    return allowed_BxKxV.at[:, :, end_id].set(end_BxK)

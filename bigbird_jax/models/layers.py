@@ -82,9 +82,12 @@ class KeyValues(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """What a layer's self-attention read and chose. Unused, it costs nothing under jit."""
+    """What a layer's self-attention read, gave and chose. Unused, it costs nothing under jit."""
 
     input_BxLxE: Array
+    output_BxLxE: Array
+    sum_BxLxE: Array
+    """The residual stream with that output added."""
     extra: Array
 
 
@@ -111,6 +114,8 @@ class Projections(nnx.Module):
     def __init__(self, shape: Architecture, rngs: nnx.Rngs, scalar_keys: bool = False) -> None:
         self.num_heads, self.head_dim = shape.num_heads, shape.head_dim
         self.scale = shape.head_dim**-0.5 if shape.scale_queries else 1.0
+        if shape.bias_free_attention:
+            shape = dataclasses.replace(shape, use_bias=False)
         inner = shape.num_heads * shape.head_dim
         # Where the logits are not scaled, the queries start out smaller instead, as T5's do.
         gain = 1 if shape.scale_queries else 1 / shape.head_dim
@@ -157,7 +162,7 @@ class SelfAttention(Projections):
 
     def __call__(
         self, x_BxLxE: Array, mask_BxL: Array | None, shared: Bias | None, layer: Array
-    ) -> tuple[Array, Trace]:
+    ) -> tuple[Array, Array]:
         result = attend(
             *self.qkv(x_BxLxE, x_BxLxE),
             pattern=self.side.pattern,
@@ -170,7 +175,7 @@ class SelfAttention(Projections):
             key=jax.random.key(self.side.seed),
             layer=layer,
         )
-        return self.join(result.output), Trace(x_BxLxE, result.extra)
+        return self.join(result.output), result.extra
 
     def step(
         self, x_Bx1xE: Array, cache: KeyValues, shared: Bias | None, position: Array
@@ -264,7 +269,9 @@ class Layer(nnx.Module):
     ) -> tuple[Array, Trace]:
         # The decoder needs no mask of its own: its padding comes after all that it could affect.
         mask = source_mask_BxS if memory_BxSxE is None else None
-        y, trace = self.attention(self.attention_residual.read(x), mask, bias, index)
+        read = self.attention_residual.read(x)
+        y, extra = self.attention(read, mask, bias, index)
+        trace = Trace(read, y, x + y, extra)
         x = self.attention_residual.write(x, dropout.fork(0)(y))
         if memory_BxSxE is not None:
             y = self.cross(self.cross_residual.read(x), memory_BxSxE, source_mask_BxS)

@@ -9,10 +9,13 @@ from bigbird_jax.attention import FactorisedBias, RelativeBias
 from bigbird_jax.config import Architecture
 
 
-def sinusoids(position_L: Array, width: int) -> Array:
-    """[L, E]: Vaswani et al. 2017, section 3.5, with sines in the even channels."""
+def sinusoids(position_L: Array, width: int, halves: bool = False) -> Array:
+    """[L, E]: Vaswani et al. 2017, section 3.5, with sines in the even channels.
+
+    With `halves`, as in Pegasus, the sines come first and the cosines after them.
+    """
     angle = position_L[:, None] / 10_000 ** (np.arange(0, width, 2, dtype=np.float32) / width)
-    return jnp.stack([jnp.sin(angle), jnp.cos(angle)], axis=2).reshape(-1, width)
+    return jnp.stack([jnp.sin(angle), jnp.cos(angle)], axis=1 if halves else 2).reshape(-1, width)
 
 
 def relative_buckets(num_buckets: int, max_distance: int, causal: bool) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The encoder-decoder, whose options cover T5 and the 2017 Transformer."""
+"""The encoder-decoder, whose options cover T5, BART, Pegasus and the 2017 Transformer."""
 
 import dataclasses
 import functools
@@ -33,6 +33,11 @@ class ModelSpec:
     max_target_length: int
     seed: int = 0
 
+    @functools.cached_property
+    def original(self) -> "ModelSpec":
+        """The same model with full softmax attention."""
+        return dataclasses.replace(self, attention=AttentionConfig())
+
     @property
     def encoder(self) -> Side:
         """The encoder's attention."""
@@ -64,12 +69,16 @@ class Stack(nnx.Module):
     """The encoder or the decoder. Its layers run in a scan, so that only one is compiled."""
 
     def __init__(self, shape: Architecture, side: Side, depth: int, rngs: nnx.Rngs) -> None:
-        self.depth = depth
+        self.shape, self.depth = shape, depth
         build = jax.vmap(lambda a, b: Layer(shape, side, nnx.Rngs(params=a, positions=b)))
         self.layers = build(*(jax.random.split(x(), depth) for x in (rngs.params, rngs.positions)))
         relative = (side.aft_form or shape.positions) == "relative"
         self.positions = BucketedBias(shape, side.causal) if relative else None
         self.final_norm = norm(shape, rngs) if shape.norm_position == "pre" else None
+        self.embedding_norm = norm(shape, rngs) if shape.embedding_norm else None
+        if shape.positions == "learned":
+            size = (max(shape.max_positions, side.max_length), shape.width)
+            self.position_table = nnx.Param(0.02 * rngs.params.normal(size))
 
     def __call__(
         self,
@@ -91,6 +100,17 @@ class Stack(nnx.Module):
             (self.layers, jnp.arange(self.depth)),
         )
         return self.finish(x_BxLxE, dropout.fork(self.depth + 1)), trace
+
+    def embed(self, x_BxLxE: Array, position_L: Array) -> Array:
+        """The first layer's input, from the tokens' vectors."""
+        shape = self.shape
+        if shape.scale_embeddings:
+            x_BxLxE *= shape.width**0.5
+        if shape.positions == "learned":
+            x_BxLxE += self.position_table[...].take(position_L, axis=0, mode="wrap")
+        elif shape.positions != "relative":
+            x_BxLxE += sinusoids(position_L, shape.width, shape.positions == "sinusoidal_halves")
+        return x_BxLxE if self.embedding_norm is None else self.embedding_norm(x_BxLxE)
 
     def bias(self) -> Bias | None:
         """The position bias that the layers share."""
@@ -115,6 +135,8 @@ class Transformer(nnx.Module):
             self.output = nnx.Param(
                 (1.0 if shape.scale_logits else small) * rngs.params.normal(size)
             )
+        if shape.logit_bias:
+            self.logit_bias = nnx.Param(jnp.zeros(shape.vocab_size))
         self.encoder = Stack(shape, spec.encoder, shape.encoder_layers, rngs)
         self.decoder = Stack(shape, spec.decoder, shape.decoder_layers, rngs)
 
@@ -122,7 +144,9 @@ class Transformer(nnx.Module):
         self, source_BxS: Array, mask_BxS: Array, dropout: Dropout = NO_DROPOUT, remat: bool = False
     ) -> tuple[Array, Trace]:
         """The memory, [B, S, E], and what each layer read and chose."""
-        x_BxSxE = self._embed(source_BxS, jnp.arange(source_BxS.shape[1]))
+        x_BxSxE = self.encoder.embed(
+            self.embedding[...][source_BxS], jnp.arange(source_BxS.shape[1])
+        )
         return self.encoder(x_BxSxE, None, mask_BxS, dropout.fork(0), remat)
 
     def decode(
@@ -134,7 +158,9 @@ class Transformer(nnx.Module):
         remat: bool = False,
     ) -> tuple[Array, Trace]:
         """The logits, [B, T, V], of the token after each of `previous_BxT`, and the trace."""
-        x_BxTxE = self._embed(previous_BxT, jnp.arange(previous_BxT.shape[1]))
+        x_BxTxE = self.decoder.embed(
+            self.embedding[...][previous_BxT], jnp.arange(previous_BxT.shape[1])
+        )
         x_BxTxE, trace = self.decoder(x_BxTxE, memory_BxSxE, mask_BxS, dropout.fork(1), remat)
         return self._logits(x_BxTxE), trace
 
@@ -153,7 +179,8 @@ class Transformer(nnx.Module):
         def step(
             token_BxK: Array, position: Array, cache: list[KeyValues]
         ) -> tuple[Array, list[KeyValues]]:
-            x_BxKxE, updated = self._embed(token_BxK, position[None]), []
+            x_BxKxE = self.decoder.embed(self.embedding[...][token_BxK], position[None])
+            updated = []
             for layer, past, memory in zip(layers, cache, memories, strict=True):
                 x_BxKxE, past = layer.step(x_BxKxE, past, memory, mask_BxS, bias, position)
                 updated.append(past)
@@ -163,16 +190,9 @@ class Transformer(nnx.Module):
         empty = jnp.zeros(size, memory_BxSxE.dtype)
         return step, [KeyValues(empty.swapaxes(2, 3), empty) for _ in layers]
 
-    def _embed(self, token_BxL: Array, position_L: Array) -> Array:
-        x_BxLxE = self.embedding[...][token_BxL]
-        if self.shape.scale_embeddings:
-            x_BxLxE *= self.shape.width**0.5
-        if self.shape.positions == "sinusoidal":
-            x_BxLxE += sinusoids(position_L, self.shape.width)
-        return x_BxLxE
-
     def _logits(self, x_BxLxE: Array) -> Array:
         if self.shape.scale_logits:
             x_BxLxE *= self.shape.width**-0.5
         output_VxE = (self.embedding if self.shape.tie_embeddings else self.output)[...]
-        return jnp.einsum("ble,ve->blv", x_BxLxE, output_VxE)
+        logits_BxLxV = jnp.einsum("ble,ve->blv", x_BxLxE, output_VxE)
+        return logits_BxLxV + self.logit_bias[...] if self.shape.logit_bias else logits_BxLxV

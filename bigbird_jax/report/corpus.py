@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import hashlib
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +11,9 @@ from spellchecker import SpellChecker
 from tqdm import tqdm
 
 from bigbird_jax.data.documents import Document, SkipCount, Skipped, Source, is_leaked, words
+from bigbird_jax.text import rouge
 
 PERCENTILES = {"min": 0, "p10": 10, "median": 50, "p90": 90, "p99": 99, "max": 100}
-# ROUGE keeps only a to z and digits. Below this share of a summary's letters, it reads little.
-READABLE_SHARE = 0.7
 
 
 @dataclasses.dataclass
@@ -35,7 +33,7 @@ class SplitTally:
         self.summary_words.append(len(document.summary.split()))
         self.articles.add(hashlib.sha256(" ".join(article).encode()).digest()[:12])
         letters = {w: n for w, n in collections.Counter(article).items() if w.isalpha()}
-        vocabulary, spelled = set(article), re.sub(r"[\W\d_]", "", document.summary)
+        vocabulary = set(article)
         self.counts.update(
             cut_off=is_cut_off,
             alphabetic=sum(letters.values()),
@@ -43,7 +41,7 @@ class SplitTally:
             summary=len(summary),
             summary_in_article=sum(word in vocabulary for word in summary),
             leaked=is_leaked(summary, article),
-            unreadable=sum(map(str.isascii, spelled)) < READABLE_SHARE * len(spelled),
+            unreadable=not rouge.can_read(document.summary),
         )
 
     def facts(self) -> dict[str, Any]:

@@ -54,6 +54,14 @@ def _caveats(runs: list[dict[str, Any]]) -> list[str]:
     seeds = len({run["seed"] for run in runs})
     samples = dict.fromkeys(f"{run['num_examples']} {run['split']}" for run in runs)
     notes = [f"ROUGE is mean F1, stemmed, over {' or '.join(samples)} papers."]
+    groups: dict[str, list[str]] = {}
+    for run in runs:
+        groups.setdefault(run["inputs"]["scored documents"], []).append(run["arm"])
+    if len(groups) > 1:
+        notes.append(
+            "Do not compare across these groups, which were scored on different papers: "
+            + " | ".join(", ".join(dict.fromkeys(arms)) for arms in groups.values())
+        )
     if papers < FEW_PAPERS or seeds < FEW_SEEDS:
         notes.append(
             f"So small a run cannot rank the arms: with {papers} papers and {seeds} "
@@ -66,11 +74,11 @@ def _caveats(runs: list[dict[str, Any]]) -> list[str]:
     models = [run for run in runs if run["config"]["system"] == "transformer"]
     for what, group, key, ignored in (
         ("settings", models, "config", ("attention.mixer", "attention.graph", *HARMLESS)),
-        ("inputs", models, "inputs", ()),
+        ("inputs", runs, "inputs", ()),
         ("environments", runs, "environment", ()),
     ):
         values = [flatten(run[key]) for run in group]
         names = dict.fromkeys(name for value in values for name in value if name not in ignored)
-        if differing := [name for name in names if len({v.get(name) for v in values}) > 1]:
+        if differing := [name for name in names if len({v[name] for v in values if name in v}) > 1]:
             notes.append(f"The runs' {what} differ in: {', '.join(differing)}.")
     return notes

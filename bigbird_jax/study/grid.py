@@ -27,10 +27,10 @@ MALLOC = {"MALLOC_TRIM_THRESHOLD_": "8000000000", "MALLOC_MMAP_THRESHOLD_": "400
 
 
 def run_grid(
-    study: StudyConfig, workdir: Path, on_code_change: OnCodeChange = "refuse"
+    study: StudyConfig, workdir: str | Path, on_code_change: OnCodeChange = "refuse"
 ) -> dict[str, Any]:
     """Finishes each run that is not finished, and returns the contents of results.json."""
-    workdir = workdir.expanduser().resolve()
+    workdir = Path(workdir).expanduser().resolve()
     runs, notes = plan(study, workdir, on_code_change)
     environment = _probe_environment()
     _say("\n".join([*device_notes(environment), *notes, f"Work folder: {workdir}"]))

@@ -2,7 +2,6 @@
 
 import functools
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +15,11 @@ from bigbird_jax.data.documents import sample
 from bigbird_jax.data.tokens import training_examples
 from bigbird_jax.errors import UserError
 from bigbird_jax.models.layers import Side
-from bigbird_jax.models.pretrained import FILES, Pretrained, find_pretrained
+from bigbird_jax.models.pretrained import Pretrained, find_pretrained
 from bigbird_jax.study import reuse
 from bigbird_jax.study.run_folder import RunFolder
-from bigbird_jax.systems.transformer import tokenizer_for
+from bigbird_jax.systems.transformer import card_for
+from bigbird_jax.text import rouge
 
 
 def plan(
@@ -42,27 +42,27 @@ def plan(
         cache_folder = Path(config.data.cache_dir or workdir / "cache").expanduser().resolve()
         corpus = corpus_of(config.data, cache_folder)
         notes += corpus.notes + _check_data(config, corpus)
-        scored = sample(
-            corpus.splits[config.eval.split], config.eval.num_examples, config.eval.seed
+        scored = functools.partial(
+            sample, corpus.splits[config.eval.split], config.eval.num_examples, config.eval.seed
         )
-        inputs: dict[str, Any] = {"scored documents": digest(scored)}
-        if arm in models:
-            inputs["training documents"] = corpus.train_digest
-            if config.model.init:
-                inputs["pretrained files"] = model_digest(pretrained[config.model.init])
-                if config.model.architecture != Architecture():
-                    notes += [
-                        f"Warning: model.architecture is unused: {config.model.init} has its own."
-                    ]
-            if config.attention.mixer == "aft" and config.attention.aft_form in ("full", "local"):
-                inputs["length of the decoder's position bias"] = config.decoder_length
+        if unreadable := sum(not rouge.can_read(document.summary) for document in scored()):
+            notes += [
+                f"Warning: ROUGE sees only a-z and 0-9, and cannot read {unreadable} references."
+            ]
+        inputs = {"scored documents": digest(scored()), "training documents": corpus.train_digest}
+        if arm in models and config.model.init:
+            inputs["pretrained files"] = model_digest(pretrained[config.model.init])
+            if config.model.architecture != Architecture():
+                notes += [
+                    f"Warning: model.architecture is unused: {config.model.init} has its own."
+                ]
         folders = [RunFolder(workdir, arm, seed) for seed in study.seeds]
         runs += [reuse.Run(f, config, shared_config(study), inputs, corpus.path) for f in folders]
     reuse.check(runs, on_code_change)
 
     for config, path in dict.fromkeys((r.config, r.corpus) for r in runs if r.folder.arm in models):
-        tokenizer = tokenizer_for(config, Corpus(path), pretrained.get(config.model.init))
-        training_examples(Corpus(path), tokenizer, config.data.prefix)
+        card = card_for(config, Corpus(path), pretrained.get(config.model.init))
+        training_examples(Corpus(path), card.tokenizer, card.prefix)
     runs.sort(key=lambda run: study.seeds.index(run.folder.seed))
     return runs, list(dict.fromkeys(notes))
 
@@ -105,4 +105,4 @@ def _check_attention(arm: str, config: RunConfig) -> None:
 
 
 def _model_digest(pretrained: Pretrained) -> str:
-    return " ".join(files.digest(pretrained.folder / name) for name in FILES)
+    return " ".join(map(files.digest, pretrained.files))

@@ -29,7 +29,8 @@ def write_results(
     """Writes both files, and returns the JSON. Runs from earlier commands keep their rows."""
     # The lock keeps a slower process from replacing these files with an older view.
     with files.locked(workdir / ".lock", wait=True):
-        runs = [_row(folder) for folder in dict.fromkeys([*folders, *stored_runs(workdir)])]
+        others = [x for x in stored_runs(workdir) if x.has_work() or x.read("result.json")]
+        runs = [_row(folder) for folder in dict.fromkeys([*folders, *others])]
         return _write(workdir, study, environment, runs)
 
 

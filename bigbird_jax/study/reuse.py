@@ -9,6 +9,7 @@ from typing import Any, Literal
 from bigbird_jax.config import RunConfig
 from bigbird_jax.config.fields import flatten
 from bigbird_jax.config.loading import run_config
+from bigbird_jax.data.corpus import READING, SPLITTING
 from bigbird_jax.errors import UserError
 from bigbird_jax.study.fingerprint import fingerprint
 from bigbird_jax.study.run_folder import RunFolder, stored_runs
@@ -20,6 +21,14 @@ HARMLESS = (
 )
 # These change the scores, and leave the weights as they are.
 SCORING = ("decode.", "eval.", "lead_sentences", "scored documents")
+
+# Where a fingerprint is unchanged, it does not matter how these settings name the same thing.
+STANDS_FOR = {"training documents": ("data.source",), "pretrained files": ("model.init",)}
+# All that Lead-N depends on.
+READ_BY_LEAD = (
+    *("system", "lead_sentences", "eval.", "scored documents", "training documents"),
+    *(f"data.{name}" for name in READING + SPLITTING),
+)
 
 OnCodeChange = Literal["refuse", "reuse", "rerun"]
 
@@ -39,22 +48,48 @@ class Run:
 
 def check(runs: Sequence[Run], on_code_change: OnCodeChange) -> None:
     """Refuses, naming the differences, to mix these runs with work from other settings or code."""
-    _check_own_folders(runs, on_code_change)
-    ours = {run.folder for run in runs}
-    for other in stored_runs(runs[0].folder.workdir):
-        if other not in ours and (stored := _stored(other)):
-            _scores_change(other, stored["shared"], {}, runs[0].shared, {})
+    workdir, shared = runs[0].folder.workdir, runs[0].shared
+    # A run that another grid is working on binds too, though it may have saved nothing yet.
+    stored = {
+        f: _stored(f, f.is_busy()) for f in [*(run.folder for run in runs), *stored_runs(workdir)]
+    }
+    _check_own_folders([(run, stored.pop(run.folder)) for run in runs], on_code_change)
+    inputs = {
+        k: v for run in runs for k, v in _shared_inputs(run.config, shared, run.inputs).items()
+    }
+    for folder, other in stored.items():
+        if other is not None:
+            config, old = run_config(other["config"]), run_config(other["shared"])
+            old_inputs = _shared_inputs(config, old, other["inputs"])
+            _scores_change(folder, config.system, (old, old_inputs), (shared, inputs))
 
 
-def _check_own_folders(runs: Sequence[Run], on_code_change: OnCodeChange) -> None:
+def _shared_inputs(config: RunConfig, shared: RunConfig, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Those of a run's fingerprints that stem from the study's settings, and not from its arm's."""
+    own, common = (flatten(dataclasses.asdict(x)) for x in (config, shared))
+    return {
+        key: inputs[key]
+        for key, names in STANDS_FOR.items()
+        if key in inputs and all(own[name] == common[name] for name in names)
+    }
+
+
+def _is_outdated(run: Run, stored: dict[str, Any]) -> bool:
+    old = run_config(stored["config"]), stored["inputs"]
+    return _scores_change(run.folder, run.config.system, old, (run.config, run.inputs))
+
+
+def _check_own_folders(
+    pairs: Sequence[tuple[Run, dict[str, Any] | None]], on_code_change: OnCodeChange
+) -> None:
     edits: dict[str, None] = {}
-    for run in runs:
-        if stored := _stored(run.folder):
-            _scores_change(run.folder, stored["config"], stored["inputs"], run.config, run.inputs)
+    for run, stored in pairs:
+        if stored is not None:
+            _is_outdated(run, stored)
             edits |= dict.fromkeys(_edits(stored, fingerprint(run.config)))
     if edits and on_code_change == "refuse":
         raise UserError(
-            f"The code has changed since the runs in {runs[0].folder.workdir} were made: "
+            f"The code has changed since the runs in {pairs[0][0].folder.workdir} were made: "
             f"{', '.join(list(edits)[:6])}{', ...' * (len(edits) > 6)}. Pass --reuse to keep their "
             "work, marked as from other code, or --rerun to set it aside and make those runs again."
         )
@@ -62,18 +97,18 @@ def _check_own_folders(runs: Sequence[Run], on_code_change: OnCodeChange) -> Non
 
 def settle(run: Run, on_code_change: OnCodeChange) -> None:
     """Makes the folder this run's, setting aside what no longer holds. The caller has its lock."""
-    _check_own_folders([run], on_code_change)
     folder, code = run.folder, fingerprint(run.config)
     stored, provenance = _stored(folder), {"code": code, "reused_code": False}
+    _check_own_folders([(run, stored)], on_code_change)
     if stored and _edits(stored, code) and on_code_change == "rerun":
         folder.set_aside(training_too=True)
     elif stored:
         provenance["reused_code"] = stored["reused_code"] or bool(_edits(stored, code))
-        if _scores_change(folder, stored["config"], stored["inputs"], run.config, run.inputs):
+        if _is_outdated(run, stored):
             folder.set_aside()
     if not folder.has_work():
         # What a failed start left behind may stem from other settings.
-        (folder.path / "tokenizer.json").unlink(missing_ok=True)
+        (folder.path / "model.json").unlink(missing_ok=True)
         shutil.rmtree(folder.events, ignore_errors=True)
     request = {"arm": folder.arm, "seed": folder.seed, "inputs": run.inputs, **provenance}
     settings = {"config": dataclasses.asdict(run.config), "shared": dataclasses.asdict(run.shared)}
@@ -85,8 +120,8 @@ def is_from_other_code(stored: dict[str, Any]) -> bool:
     return bool(stored["reused_code"] or _edits(stored, fingerprint(run_config(stored["config"]))))
 
 
-def _stored(folder: RunFolder) -> dict[str, Any] | None:
-    if not folder.has_work():
+def _stored(folder: RunFolder, is_busy: bool = False) -> dict[str, Any] | None:
+    if not is_busy and not folder.has_work():
         return None
     if (stored := folder.read("run.json")) is None:
         raise UserError(f"{folder.path} holds work, but no run.json to say of what. Move it away.")
@@ -98,20 +133,27 @@ def _edits(stored: dict[str, Any], code: dict[str, str]) -> list[str]:
 
 
 def _scores_change(
-    folder: RunFolder,
-    old_config: dict[str, Any],
-    old_inputs: dict[str, Any],
-    config: RunConfig,
-    inputs: dict[str, Any],
+    folder: RunFolder, system: str, *versions: tuple[RunConfig, dict[str, Any]]
 ) -> bool:
     """Whether the stored scores are outdated. Raises `UserError` if the stored training is."""
-    old = flatten(dataclasses.asdict(run_config(old_config))) | old_inputs
-    new = flatten(dataclasses.asdict(config)) | inputs
-    changed = [name for name in new if old.get(name) != new[name] and name not in HARMLESS]
+    old, new = (flatten(dataclasses.asdict(config)) | inputs for config, inputs in versions)
+    same = [
+        x
+        for key, names in STANDS_FOR.items()
+        if key in new and old.get(key) == new[key]
+        for x in names
+    ]
+    changed = [name for name in new if old.get(name, new[name]) != new[name]]
+    changed = [name for name in changed if name not in (*HARMLESS, *same)]
+    if system == "lead":
+        changed = [name for name in changed if name.startswith(READ_BY_LEAD)]
     # Noam's rate at a step does not depend on how many steps follow. The cosine's does.
-    goes_on = config.train.schedule == "noam" and new["train.steps"] > old["train.steps"]
+    goes_on = new["train.schedule"] == "noam" and new["train.steps"] >= (folder.saved_step() or 0)
     if all(name.startswith(SCORING) or (name == "train.steps" and goes_on) for name in changed):
         return bool(changed)
-    lines = [f"  {name}: was {old.get(name)!r}, is now {new[name]!r}" for name in changed]
-    advice = "Choose another --workdir, go back to those settings, or delete the run."
+    lines = [f"  {name}: was {old[name]!r}, is now {new[name]!r}" for name in changed]
+    advice = (
+        "Choose another --workdir, go back to those settings, or delete the run. To change only an "
+        "arm that has not run or has failed, use --config.overrides.ARM.FIELD=VALUE."
+    )
     raise UserError("\n".join([f"{folder.path} holds a run with other settings:", *lines, advice]))

@@ -49,17 +49,7 @@ class RunFolder:
 
     def read(self, name: str) -> dict[str, Any] | None:
         """The contents of run.json or result.json, or None if it is not there yet."""
-        path = self.path / name
-        try:
-            contents = json.loads(path.read_bytes())
-            newer = contents.pop("format_version") > FORMAT_VERSION
-        except FileNotFoundError:
-            return None
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UserError(f"{path} is damaged ({error!r}). Delete it to go on.") from error
-        if newer:
-            raise UserError(f"{path} was written by a newer bigbird-jax. Upgrade to open it.")
-        return contents
+        return read_record(self.path / name)
 
     def write(self, name: str, contents: dict[str, Any]) -> None:
         """Replaces run.json or result.json."""
@@ -75,10 +65,25 @@ class RunFolder:
         failure = {"arm": self.arm, "seed": self.seed, "status": "failed", "error": message}
         self.write("result.json", failure)
 
+    def saved_step(self) -> int | None:
+        """The step of the newest checkpoint, if there is one."""
+        names = (path.name for path in self.path.glob("checkpoints/*"))
+        return max((int(name) for name in names if name.isdigit()), default=None)
+
+    def is_busy(self) -> bool:
+        """Whether some process holds the lock."""
+        if not (self.path / "run.json").exists():
+            return False
+        with self.lock(wait=False) as lock:
+            return lock is None
+
     def has_work(self) -> bool:
         """Whether there is a checkpoint, a prediction or a score here to lose."""
-        saved = any(path.name.isdigit() for path in self.path.glob("checkpoints/*"))
-        return saved or (self.path / "predictions.jsonl").exists() or self.is_finished()
+        return (
+            self.saved_step() is not None
+            or (self.path / "predictions.jsonl").exists()
+            or self.is_finished()
+        )
 
     def is_finished(self) -> bool:
         """Whether the run has its scores."""
@@ -88,7 +93,10 @@ class RunFolder:
         """Moves the scores and predictions to earlier/N, with the run.json that they answer."""
         paths = [self.path / "result.json", self.path / "predictions.jsonl"]
         if training_too:
-            paths += [self.path / "checkpoints", self.path / "tokenizer.json", self.events]
+            paths += [
+                *(self.path / x for x in ("checkpoints", "model.json", "tokenizer.json")),
+                self.events,
+            ]
         if paths := [path for path in paths if path.exists()]:
             places = (self.path / "earlier" / str(number) for number in itertools.count(1))
             place = next(place for place in places if not place.exists())
@@ -116,12 +124,25 @@ class RunFolder:
             file.write(json.dumps(prediction, allow_nan=False) + "\n")
 
 
+def read_record(path: Path) -> dict[str, Any] | None:
+    """The contents of a run.json or result.json, or None if there is none."""
+    try:
+        contents = json.loads(path.read_bytes())
+        newer = contents.pop("format_version") > FORMAT_VERSION
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is damaged ({error!r}). Delete it to go on.") from error
+    if newer:
+        raise UserError(f"{path} was written by a newer bigbird-jax. Upgrade to open it.")
+    return contents
+
+
 def stored_runs(workdir: Path) -> list[RunFolder]:
-    """Each run that holds any work."""
+    """Each run that has been started."""
     paths = [path.parent for path in sorted(workdir.glob("*/seed_*/run.json"))]
-    folders = [
+    return [
         RunFolder(workdir, urllib.parse.unquote(path.parent.name), int(seed))
         for path in paths
         if (seed := path.name.removeprefix("seed_")).isdigit()
     ]
-    return [folder for folder in folders if folder.has_work() or folder.read("result.json")]

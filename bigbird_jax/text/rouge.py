@@ -18,6 +18,12 @@ def rouge(reference: str, prediction: str) -> dict[str, float]:
     return {name: 100.0 * value for name, value in zip(NAMES, values, strict=True)}
 
 
+def can_read(text: str) -> bool:
+    """Whether at least 70% of the text's letters are a to z. ROUGE drops all others."""
+    letters = [character for character in text if character.isalpha()]
+    return sum(map(str.isascii, letters)) >= 0.7 * len(letters)
+
+
 @functools.cache
 def _scorer() -> Any:
     # Imported late: it brings in NLTK, which is slow to load, and most commands never score.

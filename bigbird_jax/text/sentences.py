@@ -4,6 +4,8 @@ import re
 
 # Both corpora that are lower-cased with spaces around punctuation, and ordinary prose, must split.
 _BOUNDARY = re.compile(r"[\r\n]+|(?<=[.!?])\s+")
+# A line that stops in mid-sentence, where the next goes on in lower case, is no heading.
+_WRAPPED = re.compile(r"(?<![.!?\s]) ?\n(?=[a-z])")
 _ABBREVIATION = re.compile(
     r"(?:^|[\s(\[])(?:e\.g|i\.e|al|cf|vs|viz|figs?|eqs?|sec|approx|resp|dr|mrs?|prof|[a-z])\.$",
     re.IGNORECASE,
@@ -16,7 +18,7 @@ def split_sentences(text: str) -> list[str]:
     The next word's case does not matter: T5 starts its sentences in lower case, and would
     otherwise be scored on other terms than its references.
     """
-    sentences, start = [], 0
+    sentences, start, text = [], 0, _WRAPPED.sub(" ", text)
     for boundary in _BOUNDARY.finditer(text):
         # No abbreviation is longer than this, and the limit keeps the search linear.
         tail = text[max(start, boundary.start() - 12) : boundary.start()]

@@ -1,5 +1,6 @@
 """Subword tokenizers: a checkpoint's own, or one learned from the training documents."""
 
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,26 +15,30 @@ PAD, END = "<pad>", "</s>"
 
 
 class Tokenizer:
-    """Text to ids and back. As in T5, the padding token also starts the decoder."""
+    """Text to ids and back. Unless told otherwise, <pad> starts the decoder, as in T5."""
 
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        pad_id: int | None = None,
+        start_id: int | None = None,
+        end_id: int | None = None,
+    ) -> None:
         backend.no_padding()
         backend.no_truncation()
         self._backend = backend
         self.vocab_size: int = backend.get_vocab_size()
-        pad, end = backend.token_to_id(PAD), backend.token_to_id(END)
+        pad = backend.token_to_id(PAD) if pad_id is None else pad_id
+        end = backend.token_to_id(END) if end_id is None else end_id
         if pad is None or end is None:
             raise ValueError(f"it has no {PAD} or no {END} token")
         self.pad_id: int = pad
-        self.start_id: int = pad
+        self.start_id: int = pad if start_id is None else start_id
         self.end_id: int = end
+        self.begin_ids: list[int] = [i for i in backend.encode("").ids if i != end]
+        """What every text begins with: BART's <s>, and for most models nothing."""
         special = [t.content for t in backend.get_added_tokens_decoder().values() if t.special]
-        self._inside_special = re.compile(
-            "|".join(
-                f"(?<={re.escape(t[0])})(?={re.escape(t[1:])})"
-                for t in sorted({PAD, END, *special})
-            )
-        )
+        self._special = re.compile("|".join(map(re.escape, sorted({PAD, END, *special}))))
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> Self:
@@ -51,10 +56,10 @@ class Tokenizer:
         return cls(backend)
 
     @classmethod
-    def load(cls, path: Path) -> Self:
+    def load(cls, path: Path, **ids: int | None) -> Self:
         """The tokenizer in a tokenizer.json."""
         try:
-            return cls(tokenizers.Tokenizer.from_file(str(path)))
+            return cls(tokenizers.Tokenizer.from_file(str(path)), **ids)
         except Exception as error:
             raise UserError(f"{path} is not a usable tokenizer: {error}.") from error
 
@@ -68,11 +73,17 @@ class Tokenizer:
 
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
         """`encode` for each text, on all cores."""
-        pieces = [self._inside_special.split(text) for text in texts]
+        pieces = [self._cut_inside_special_tokens(text) for text in texts]
         flat = [piece for each in pieces for piece in each]
         encoded = iter(self._backend.encode_batch_fast(flat, add_special_tokens=False))
         return [[i for _ in each for i in next(encoded).ids] for each in pieces]
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of the ids, without special tokens."""
-        return self._backend.decode(list(ids), skip_special_tokens=True)
+        text = self._backend.decode(list(ids), skip_special_tokens=True)
+        is_pegasus = self._backend.token_to_id("<n>") is not None
+        return text.replace("<n>", "\n") if is_pegasus else text
+
+    def _cut_inside_special_tokens(self, text: str) -> list[str]:
+        cuts = [0, *(match.start() + 1 for match in self._special.finditer(text)), len(text)]
+        return [text[start:stop] for start, stop in itertools.pairwise(cuts)]

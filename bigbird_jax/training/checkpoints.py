@@ -45,21 +45,24 @@ class Checkpoints:
         finally:
             self._sweep()
 
-    def restore(self, like: TrainState) -> tuple[TrainState, dict[str, float]] | None:
-        """The newest sound checkpoint, if any, on the first device. `like` may be abstract."""
-        here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        wanted = {
-            name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here)
-            for name, x in _by_name(like).items()
-        }
+    def restore(
+        self, like: TrainState, mend: bool = True
+    ) -> tuple[TrainState, dict[str, float]] | None:
+        """The newest sound checkpoint, if any, on the first device. `like` may be abstract.
+
+        With `mend`, a damaged one is moved aside. Without, it is refused, and nothing is written.
+        """
         for path in self._newest_first():
             try:
-                arrays, costs = self._read(path, wanted)
-                return jax.tree.unflatten(jax.tree.structure(like), map(arrays.get, wanted)), costs
+                return self._read(path, like)
             except (UserError, MemoryError, PermissionError, jax.errors.JaxRuntimeError):
                 raise
             # orbax reports damage under many types, plain Exception among them.
             except Exception as error:
+                if not mend:
+                    raise UserError(
+                        f"The checkpoint {path} is damaged: {_reason(error)}."
+                    ) from error
                 aside = path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
                 back = f"step {left[0].name}" if (left := self._newest_first()) else "the start"
                 print(
@@ -69,15 +72,22 @@ class Checkpoints:
                 )
         return None
 
-    def _read(self, path: Path, wanted: dict[str, Any]) -> tuple[dict[str, Any], dict[str, float]]:
+    def _read(self, path: Path, like: TrainState) -> tuple[TrainState, dict[str, float]]:
         progress = json.loads((path / "progress" / "metadata").read_bytes())
         if progress["format_version"] > FORMAT_VERSION:
             raise UserError(f"{path} was written by a newer bigbird-jax. Upgrade to open it.")
+        here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        wanted = {
+            name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here)
+            for name, x in _by_name(like).items()
+        }
         items = ocp.args.Composite(state=ocp.args.StandardRestore(wanted))
         arrays = self._orbax.restore(path, args=items)["state"]
         if _checksum(arrays) != progress["checksum"]:
             raise ValueError("its checksum is wrong")
-        return arrays, progress["costs"]
+        return jax.tree.unflatten(jax.tree.structure(like), map(arrays.get, wanted)), progress[
+            "costs"
+        ]
 
     def _newest_first(self) -> list[Path]:
         steps = [path for path in self._folder.glob("*") if path.name.isdigit()]

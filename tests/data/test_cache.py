@@ -45,6 +45,15 @@ def test_the_cache_notices_other_data_another_tokenizer_and_another_prefix(load,
     assert examples()[1:] == before[1:]
 
 
+def test_the_cache_notices_a_shard_that_moves_between_splits(load, tmp_path):
+    for number, split in enumerate(["train", "train", "validation"]):
+        (tmp_path / "shards" / split).mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"shards/{split}/{number}.jsonl").write_text(json_lines(records(1)))
+    assert len(load("shards").splits["train"]) == 2
+    (tmp_path / "shards/train/1.jsonl").rename(tmp_path / "shards/validation/1.jsonl")
+    assert len(load("shards").splits["train"]) == 1
+
+
 def test_a_failed_or_damaged_entry_is_built_again(load, tmp_path):
     (tmp_path / "bad.jsonl").write_text(json_lines(records(3)) + "{")
     with pytest.raises(UserError, match="line 4"):

@@ -46,6 +46,10 @@ def test_lead_passes_over_headings():
     assert lead("no full stop", 3) == "no full stop"
 
 
+def test_a_line_that_wraps_does_not_end_its_sentence():
+    assert lead("Title\nWe try a new\nmethod. It \nworks.", 2) == "We try a new method.\nIt works."
+
+
 def test_rouge_stems_and_tells_precision_from_recall():
     scores = rouge(reference="The cats are running home", prediction="cat runs")
     assert (scores["rouge1_precision"], scores["rouge1_recall"]) == (100, 40)

@@ -61,6 +61,10 @@ SAVED = {
     "list.json": json.dumps(ROWS, indent=2),
     "lines.json": JSONL,
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "columns.json": json.dumps({name: [row[name] for row in ROWS] for name in ROWS[0]}),
+    "pandas.json": json.dumps({k: {i: row[k] for i, row in enumerate(ROWS)} for k in ROWS[0]}),
+    "pandas.csv": table([row | {"abstract": [f"<S> {row['abstract']} </S>"]} for row in ROWS]),
+    "wrapped header.csv": table([row | {"": ""} for row in ROWS], (*ROWS[0], "Notes\n(optional)")),
     "plain.csv": table(),
     "zipped.csv.gz": gzip.compress(table().encode()),
     "marked.csv": table(quoting=csv.QUOTE_ALL).encode("utf-8-sig"),
@@ -94,7 +98,7 @@ def test_any_texts_survive_any_format_in_pieces_of_any_size(tmp_path_factory, ro
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("bigbird_jax.data.text_file.PIECE", 3)
         patch.setattr("bigbird_jax.data.text_file.TextFile.read.__defaults__", (3,))
-        for text in (json_lines(rows), json.dumps(rows), table(rows), table(rows, delimiter="\t")):
+        for text in (json_lines(rows), json.dumps(rows), table(rows), table(rows, delimiter=";")):
             assert read(path, text) == [Document(*row.values()) for row in rows]
 
 
@@ -109,6 +113,8 @@ def test_the_config_can_name_the_fields_and_the_encoding(tmp_path):
     names = {"article_field": "body", "summary_field": "Gist", "id_field": "key"}
     with pytest.raises(UserError, match=r"line 2: not UTF-8.*data.encoding"):
         read(tmp_path / "a.csv", text, **names)
+    with pytest.raises(UserError, match="both the article and the summary"):
+        read(tmp_path / "a.csv", encoding="cp1251", article_field="gist", summary_field="gist")
     found = read(tmp_path / "a.csv", encoding="cp1251", **names)
     assert found == [Document("k", "\u0441\u043b\u043e\u0432\u043e", "b")]
 
@@ -130,6 +136,8 @@ BAD = {
     r"a.csv, line 4: the row has 3 cells": 'article,abstract\n"a\nb",c\nd, e,f\n',
     r"a.csv, line 2: the row has 1 cells": "article,abstract\na\nb,c\n",
     r"a.csv, line 2: a quoted cell is not closed": 'article,abstract\n"a,b\nc,d\n',
+    r"a.csv, line 2: no article: none of 'body', 'gist'": "Title\nbody,gist\na,b\n",
+    r"a.tsv, line 2: the 2 lines from here could be": 'article\tabstract\na\t"b\nc\t5"\n',
     r"a.xlsx is not JSON": b"PK\x03\x04",
     r"a.parquet as Parquet": parquet()[:-9],
     r"a.zip is not a whole zip": b"PK\x03\x04",
@@ -193,6 +201,14 @@ def test_a_folder_may_mix_formats_and_hold_shards(tmp_path):
     (tmp_path / "data/validation.jsonl").write_text(JSONL)
     with pytest.raises(UserError, match="could be the validation split"):
         read(tmp_path)
+
+
+def test_every_file_that_is_not_read_is_named(tmp_path):
+    for name in ("train/a.jsonl", "train/more/b.jsonl", "train/c.jsonl.bz2", "eval/d.jsonl"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(GOOD)
+    (note,) = open_source(DataConfig(str(tmp_path))).notes
+    assert note.endswith(": eval/d.jsonl, train/c.jsonl.bz2, train/more/b.jsonl.")
 
 
 def papers_archive(path):

@@ -7,6 +7,7 @@ import numpy as np
 
 from bigbird_jax.config import ARMS, Architecture, AttentionConfig
 from bigbird_jax.data.batches import Batch
+from bigbird_jax.decoding.constraints import Marks
 from bigbird_jax.decoding.search import search
 from bigbird_jax.models.transformer import ModelSpec
 
@@ -31,7 +32,10 @@ VASWANI = dataclasses.replace(
     scale_logits=False,
     scale_queries=True,
 )
-SIX_ARMS = [arm for arm in ARMS if arm != "lead"]
+BART = dataclasses.replace(
+    VASWANI, positions="learned", max_positions=16, embedding_norm=True, logit_bias=True
+)
+SIX_ARMS = [arm for arm in ARMS if arm not in ("lead", "bigbird_hf")]
 END = 1
 
 
@@ -72,11 +76,11 @@ def logits_of(spec, params, batch):
     return np.asarray(jax.jit(forward)(params, batch))
 
 
-def generate(spec, params, batch, config):
+def generate(spec, params, batch, config, marks=None):
     def run(params, source, mask):
         model = spec.bind(params)
         memory, _ = model.encode(source, mask)
         step, cache = model.start_decoding(memory, mask, config.beams, config.max_length)
-        return search(step, cache, np.zeros(len(mask), np.int32), END, config)
+        return search(step, cache, len(mask), marks or Marks(0, END), config)
 
     return np.asarray(jax.jit(run)(params, batch.source_BxS, batch.source_mask_BxS))

@@ -1,7 +1,6 @@
 """Agreement with Hugging Face's T5, and with PyTorch's 2017 Transformer."""
 
 import dataclasses
-import os
 
 import numpy as np
 import pytest
@@ -22,24 +21,10 @@ from tests.models.cases import (
     make_spec,
     random_params,
 )
-from tests.study.cases import small_tokenizer
+from tests.models.peers import peer, their_logits
 
 pytestmark = pytest.mark.peers
 NAME = "google-t5/t5-small"
-
-
-def peer(name):
-    """CI sets the variable, so that a broken installation cannot turn these tests off."""
-    return __import__(name) if os.environ.get("REQUIRE_PEERS") else pytest.importorskip(name)
-
-
-def their_logits(model, batch):
-    torch = peer("torch")
-    source, mask, previous = (torch.tensor(x).long() for x in batch[:3])
-    with torch.no_grad():
-        return model(
-            input_ids=source, attention_mask=mask, decoder_input_ids=previous
-        ).logits.numpy()
 
 
 @pytest.fixture(scope="module")
@@ -91,26 +76,6 @@ def test_relative_buckets_match_t5s(causal, buckets, distance):
     wanted = attention._relative_position_bucket(offsets, not causal, buckets, distance).numpy()
     ours = relative_buckets(buckets, distance, causal)
     np.testing.assert_array_equal(np.pad(ours, 400 - len(ours) // 2, mode="edge"), wanted)
-
-
-def test_a_gated_untied_t5_in_bfloat16_matches(tmp_path):
-    transformers, torch = peer("transformers"), peer("torch")
-    torch.manual_seed(0)
-    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_heads": 3, "num_layers": 2}
-    config = transformers.T5Config(
-        vocab_size=300,
-        num_decoder_layers=1,
-        feed_forward_proj="gated-gelu",
-        tie_word_embeddings=False,
-        **sizes,
-    )
-    theirs = transformers.T5ForConditionalGeneration(config).eval()
-    theirs.lm_head.weight = torch.nn.Parameter(torch.randn(300, 16))
-    theirs.bfloat16().save_pretrained(tmp_path)
-    (tmp_path / "tokenizer.json").write_text(small_tokenizer().to_json())
-    ours = find_pretrained(str(tmp_path))
-    got = logits_of(ModelSpec(ours.shape, AttentionConfig(), 48, 24), ours.params(), make_batch())
-    np.testing.assert_allclose(got, their_logits(theirs.float(), make_batch()), atol=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore:.*nested.tensor")

@@ -10,10 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bigbird_jax.config import DecodeConfig
+from bigbird_jax.decoding.constraints import Marks
 from bigbird_jax.decoding.search import search
 from tests.models.cases import END, generate, make_batch, make_spec, random_params
 
-VOCAB, LENGTH = 4, 5
+# The start token lies outside the vocabulary, so that it is part of no repeated n-gram.
+VOCAB, LENGTH, START = 4, 5, 4
 
 
 def table_of_logits(seed):
@@ -30,7 +32,7 @@ def run_search(table, config):
         prefix = (VOCAB + 1) * prefix + jnp.where(position > 0, token_BxK.ravel() + 1, 0)
         return table[jnp.arange(2)[:, None], prefix.reshape(2, -1)], prefix
 
-    return search(step, jnp.zeros(2 * config.beams, int), jnp.zeros(2, int), END, config)
+    return search(step, jnp.zeros(2 * config.beams, int), 2, Marks(START, END), config)
 
 
 def log_probs(table, tokens):

@@ -6,10 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bigbird_jax.models.conversion import convert
+from bigbird_jax.models.conversion import convert, stretch_positions
 from bigbird_jax.models.layers import Dropout
 from bigbird_jax.models.positions import sinusoids
 from tests.models.cases import (
+    BART,
     SIX_ARMS,
     T5,
     VASWANI,
@@ -22,6 +23,7 @@ from tests.models.cases import (
 DECODERS = {
     "t5": make_spec("full"),
     "vaswani": make_spec("full", VASWANI),
+    "bart": make_spec("full", BART),
     **{
         f"aft-{form}": make_spec("aft", aft_form=form)
         for form in ("relative", "full", "local", "simple", "conv")
@@ -146,3 +148,23 @@ def test_pretrained_weights_convert_to_every_form_of_aft(form):
     spec = make_spec("aft", aft_form=form)
     params = converted(spec, random_params(make_spec()), make_batch())
     assert jax.eval_shape(lambda: params) == jax.eval_shape(spec.init)
+
+
+def test_the_conversion_to_aft_is_exact_for_a_query_that_is_only_a_bias():
+    params, batch = random_params(make_spec(shape=BART)), make_batch()
+    params |= {k: 0 * x for k, x in params.items() if k.endswith("attention/query/kernel")}
+    spec = make_spec("aft", BART)
+    got = logits_of(spec, converted(spec, params, batch), batch)
+    np.testing.assert_allclose(got, logits_of(make_spec(shape=BART), params, batch), atol=1e-4)
+
+
+def test_a_stretched_position_table_repeats_and_leaves_short_inputs_as_they_were():
+    long, batch = make_spec(shape=BART), make_batch((16, 9), (12, 5))
+    short = dataclasses.replace(long, max_source_length=16, max_target_length=16)
+    params = random_params(short)
+    stretched = stretch_positions(long, params)
+    table = "encoder/position_table"
+    np.testing.assert_array_equal(stretched[table], np.tile(params[table], (3, 1)))
+    np.testing.assert_array_equal(
+        logits_of(long, stretched, batch), logits_of(short, params, batch)
+    )

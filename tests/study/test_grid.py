@@ -10,7 +10,9 @@ import pytest
 from rouge_score.rouge_scorer import RougeScorer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.study.cases import ROOT, predictions_of, rows_of, run, write_corpus
+import bigbird_jax
+from bigbird_jax.errors import UserError
+from tests.study.cases import ROOT, predictions_of, records, rows_of, run, write_corpus
 
 pytestmark = pytest.mark.slow
 DIVERGES = "full@train.learning_rate=1e30"
@@ -92,6 +94,23 @@ def test_finished_runs_are_skipped_and_others_keep_their_rows(study, copy):
     assert process.returncode == 0
     assert "already finished" in process.stderr
     assert rows_of(copy) == rows_of(study[0])
+
+
+def test_rows_that_were_scored_on_other_papers_are_marked(copy):
+    process = run(copy, "lead", "--config.eval.seed=1")
+    assert "scored on different papers: lead | bigbird" in " ".join(process.stdout.split())
+
+
+def test_a_runs_folder_summarizes_elsewhere_as_it_did_in_the_grid(study, tmp_path):
+    folder = shutil.copytree(study[0] / "bigbird/seed_0", tmp_path / "copied")
+    articles = {row["id"]: row["article"] for row in records(4, "test")}
+    summarizer = bigbird_jax.Summarizer(folder, max_input_length=128)
+    for wanted in predictions_of(study[0], "bigbird"):
+        assert summarizer.summarize(articles[wanted["id"]]).text == wanted["prediction"]
+    with pytest.raises(UserError, match="Name one, such as"):
+        bigbird_jax.Summarizer(study[0])
+    with pytest.raises(UserError, match="no checkpoint"):
+        bigbird_jax.Summarizer(study[0] / "lead/seed_0")
 
 
 def test_other_settings_are_refused_with_the_difference(study, copy):

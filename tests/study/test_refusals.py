@@ -66,6 +66,7 @@ def assert_refused(result, message):
         ("--config.arms=full@attention.graph=nowhere:pick", "Cannot import the selector"),
         ("--config.arms=full@attention.mixer=math:sqrt", "TypeError"),
         ("--config=smoek", "Did you mean smoke?"),
+        ("--config.transfer.steps=3", "needs a pretrained model"),
         ("--config.data.source=missing", "no file or folder 'missing'"),
         (f"--config.data.source={ROOT / 'docs'}", "has no train, validation or test file"),
         ("--config.data.encoding=klingon", "unknown encoding"),
@@ -107,7 +108,7 @@ def test_an_unreachable_model_is_refused(command, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "message"), [("bart", "Only T5"), ("t5", "damaged or incomplete")]
+    ("family", "message"), [("gpt2", "These convert: t5"), ("t5", "damaged or incomplete")]
 )
 def test_an_unusable_model_is_refused(command, tmp_path, family, message):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))

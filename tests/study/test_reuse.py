@@ -103,11 +103,40 @@ def test_more_steps_are_refused_under_a_cosine_schedule(start, tmp_path):
         start({"train.schedule": "cosine", "train.steps": 21})
 
 
-def test_edited_training_documents_are_refused(start, finished, tmp_path):
+@pytest.mark.parametrize("arm", ["own", "lead"])
+def test_edited_training_documents_are_refused(start, finished, tmp_path, arm):
     path = tmp_path / "corpus/train.jsonl"
     path.write_text(path.read_text().replace("cells", "bells", 1))
     with pytest.raises(UserError, match="training documents"):
-        start()
+        start({"arms": (arm,)})
+
+
+def test_lead_is_no_obstacle_to_other_training_settings(start, tmp_path):
+    start({"arms": ("lead",)})
+    lead = RunFolder(tmp_path / "work", "lead", 0)
+    lead.write("result.json", {"status": "finished"})
+    start({"train.learning_rate": 1})
+    start({"arms": ("lead",), "train.learning_rate": 1})
+    assert lead.is_finished()
+
+
+def test_steps_may_come_down_again_as_far_as_the_checkpoint(start, finished):
+    start({"train.steps": 5000})
+    start({"train.steps": 20})
+    assert finished.read("run.json")["config"]["train"]["steps"] == 20
+
+
+def test_a_corpus_may_move(start, finished, tmp_path):
+    start({"data.source": str(write_corpus(tmp_path / "moved"))})
+    assert finished.is_finished()
+
+
+def test_a_run_that_is_under_way_binds_before_its_first_checkpoint(start, tmp_path):
+    start()
+    with RunFolder(tmp_path / "work", "own", 0).lock(wait=False):
+        for arms in (("own",), ("full",)):
+            with pytest.raises(UserError, match="other settings"):
+                start({"arms": arms, "train.dropout": 0.1})
 
 
 @pytest.mark.parametrize("file", ["mine.py", "helpers_of_mine/deeper.py"])

@@ -1,6 +1,6 @@
 """T5 checkpoints in Hugging Face's format, as a mapping onto the encoder-decoder."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,8 @@ FEED_FORWARD = {"relu": ("relu", False), "gated-gelu": ("gelu_tanh", True)}
 PROJECTIONS = {"query": "q", "key": "k", "value": "v", "out": "o"}
 
 
-def architecture(config: Mapping[str, Any], separate_output: bool) -> Architecture:
-    """The shape that config.json describes. `separate_output`: the weights hold an lm_head."""
+def architecture(config: Mapping[str, Any], tensors: Collection[str]) -> Architecture:
+    """The shape that config.json describes."""
     kind = config.get("feed_forward_proj", "relu")
     if kind not in FEED_FORWARD:
         raise UserError(f"T5's feed_forward_proj {kind!r} is not one of {list(FEED_FORWARD)}.")
@@ -39,7 +39,7 @@ def architecture(config: Mapping[str, Any], separate_output: bool) -> Architectu
         relative_buckets=config.get("relative_attention_num_buckets", 32),
         relative_distance=config.get("relative_attention_max_distance", 128),
         # The first T5 ties and scales; later ones do neither, though a config may say they tie.
-        tie_embeddings=(tied and scaled) or not separate_output,
+        tie_embeddings=(tied and scaled) or "lm_head.weight" not in tensors,
         scale_embeddings=False,
         scale_logits=scaled,
         scale_queries=False,

@@ -1,0 +1,115 @@
+"""Checkpoints in Hugging Face's format. Each family is a mapping onto the one encoder-decoder."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from bigbird_jax.config import Architecture, AttentionConfig
+from bigbird_jax.errors import UserError
+from bigbird_jax.models.pretrained import bart, t5
+from bigbird_jax.models.pretrained.generation import generation_settings
+from bigbird_jax.models.pretrained.storage import Storage, read_json
+from bigbird_jax.models.pretrained.torch_files import Tensor
+from bigbird_jax.models.transformer import ModelSpec, Params
+from bigbird_jax.text.tokenizer import Tokenizer
+
+FAMILIES = ("t5", "bart", "pegasus", "bigbird_pegasus")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pretrained:
+    """A checkpoint whose files are at hand, and whose tensors fit its config."""
+
+    family: str
+    shape: Architecture
+    tokenizer: Tokenizer
+    settings: dict[str, Any]
+    """config.json, with the settings for generation."""
+    files: list[Path]
+    tensors: dict[str, Tensor]
+
+    @property
+    def prefix(self) -> str:
+        """What the model expects before an article."""
+        return self.settings.get("prefix", "summarize: " if self.family == "t5" else "")
+
+    @property
+    def attention(self) -> AttentionConfig:
+        """The attention that Hugging Face computes for it."""
+        if self.family != "bigbird_pegasus":
+            return AttentionConfig()
+        is_sparse = self.settings.get("attention_type", "block_sparse") == "block_sparse"
+        return AttentionConfig(
+            graph="huggingface" if is_sparse else "dense",
+            block_size=self.settings.get("block_size", 64),
+            num_extra=self.settings.get("num_random_blocks", 3),
+        )
+
+    def params(self) -> Params:
+        """The weights of the softmax model, in float32."""
+        return self.mapped(lambda tensor: tensor.read().astype(np.float32))
+
+    def mapped(self, array_of: Callable[[Tensor], np.ndarray]) -> Params:
+        """An array made from each tensor, under our names and in our layout."""
+
+        def read(name: str) -> np.ndarray:
+            # Tied tensors are saved under any one of their names.
+            aliases = ["encoder.embed_tokens.weight", "lm_head.weight"] * (name == "shared.weight")
+            return array_of(
+                self.tensors[next((n for n in [name, *aliases] if n in self.tensors), name)]
+            )
+
+        if self.family == "t5":
+            return t5.params(read, self.shape)
+        return bart.params(read, self.shape, self.family)
+
+
+def find_pretrained(name: str) -> Pretrained:
+    """The checkpoint in the folder `name`, or else with the hub id `name`."""
+    storage = Storage(name)
+    # The small files come first, so that an unusable model is refused before its weights.
+    config = read_json(storage.need("config.json"))
+    if (family := config.get("model_type")) not in FAMILIES:
+        raise UserError(f"{name} is a {family} model. These convert: {', '.join(FAMILIES)}.")
+    generation, tokenizer = storage.find("generation_config.json"), storage.need("tokenizer.json")
+    tensors = {key.removeprefix("model."): x for key, x in storage.tensors().items()}
+    try:
+        settings = generation_settings(config, read_json(generation) if generation else {})
+        end = settings.get("eos_token_id")
+        ids = {
+            "pad_id": settings.get("pad_token_id"),
+            "start_id": settings.get("decoder_start_token_id"),
+            "end_id": end[0] if isinstance(end, list) else end,
+        }
+        shape = (t5 if family == "t5" else bart).architecture(config, tensors)
+        found = Pretrained(
+            family, shape, Tokenizer.load(tokenizer, **ids), settings, storage.used, tensors
+        )
+        _check_sizes(name, found)
+    except UserError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"The model {name} is damaged or incomplete: {error!r}.") from error
+    return found
+
+
+def find_tokenizer(name: str) -> Tokenizer:
+    """The tokenizer of a checkpoint or of a run's folder, without any weights."""
+    return Tokenizer.load(Storage(name).need("tokenizer.json"))
+
+
+def _check_sizes(name: str, pretrained: Pretrained) -> None:
+    if pretrained.tokenizer.vocab_size > pretrained.shape.vocab_size:
+        raise UserError(f"The tokenizer of {name} has more tokens than its model.")
+    # Arrays of a type with no bytes stand in for the weights, which need not be read for this.
+    found = pretrained.mapped(lambda tensor: np.empty(tensor.shape, np.dtype([])))
+    spec = ModelSpec(pretrained.shape, AttentionConfig(), 1, 1)
+    for key, wanted in jax.eval_shape(spec.init).items():
+        if found[key].shape != wanted.shape:
+            raise UserError(
+                f"In {name}, {key} is {found[key].shape}, but config.json makes it {wanted.shape}."
+            )

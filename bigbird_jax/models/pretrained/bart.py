@@ -1,0 +1,103 @@
+"""BART, Pegasus and BigBird-Pegasus, which share their tensors' names but for a few."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from bigbird_jax.config import Architecture
+from bigbird_jax.errors import UserError
+from bigbird_jax.models.transformer import Params
+
+ACTIVATIONS = {
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "out": "out_proj"}
+BIGBIRD_PROJECTIONS = {
+    "query": "self.query",
+    "key": "self.key",
+    "value": "self.value",
+    "out": "output",
+}
+
+
+def architecture(config: Mapping[str, Any], tensors: Collection[str]) -> Architecture:
+    """The shape that config.json describes."""
+    family = config["model_type"]
+    is_bart, is_bigbird = family == "bart", family == "bigbird_pegasus"
+    activation = config.get("activation_function", "gelu_new" if is_bigbird else "gelu")
+    if activation not in ACTIVATIONS:
+        raise UserError(f"The activation {activation!r} is not one of {list(ACTIVATIONS)}.")
+    for size in ("attention_heads", "ffn_dim"):
+        if config[f"encoder_{size}"] != config[f"decoder_{size}"]:
+            raise UserError(f"An encoder and a decoder that differ in {size} cannot be converted.")
+    return Architecture(
+        vocab_size=config["vocab_size"],
+        width=config["d_model"],
+        num_heads=config["encoder_attention_heads"],
+        head_dim=config["d_model"] // config["encoder_attention_heads"],
+        mlp_width=config["encoder_ffn_dim"],
+        encoder_layers=config["encoder_layers"],
+        decoder_layers=config["decoder_layers"],
+        activation=ACTIVATIONS[activation],
+        use_bias=True,
+        bias_free_attention=is_bigbird and not config.get("use_bias", False),
+        logit_bias="final_logits_bias" in tensors,
+        norm="layer",
+        norm_position="post" if is_bart else "pre",
+        embedding_norm=is_bart,
+        norm_epsilon=1e-5,
+        positions="sinusoidal_halves" if family == "pegasus" else "learned",
+        max_positions=config.get("max_position_embeddings", 4096 if is_bigbird else 1024),
+        tie_embeddings=config.get("tie_word_embeddings", True),
+        scale_embeddings=config.get("scale_embedding", is_bigbird),
+        scale_logits=False,
+        scale_queries=True,
+    )
+
+
+def params(read: Callable[[str], np.ndarray], shape: Architecture, family: str) -> Params:
+    """The weights of the softmax model, from a function that reads one tensor by name."""
+    result = {"embedding": read("shared.weight")}
+    if not shape.tie_embeddings:
+        result["output"] = read("lm_head.weight")
+    if shape.logit_bias:
+        result["logit_bias"] = read("final_logits_bias")[0]
+    # BigBird-Pegasus calls its final norm layernorm_embedding.
+    norm = "layer_norm" if family == "pegasus" else "layernorm_embedding"
+    own_norm = "embedding_norm" if shape.embedding_norm else "final_norm"
+    for side, depth in (("encoder", shape.encoder_layers), ("decoder", shape.decoder_layers)):
+        result[f"{side}/{own_norm}/scale"] = read(f"{side}.{norm}.weight")
+        result[f"{side}/{own_norm}/bias"] = read(f"{side}.{norm}.bias")
+        if shape.positions == "learned":
+            # BART never uses its first two positions.
+            unused = 2 if family == "bart" else 0
+            result[f"{side}/position_table"] = read(f"{side}.embed_positions.weight")[unused:]
+        for ours, theirs in _layer_names(side, shape, family).items():
+            layers = [read(f"{side}.layers.{i}.{theirs}").T for i in range(depth)]
+            result[f"{side}/layers/{ours}"] = np.stack(layers)
+    return result
+
+
+def _layer_names(side: str, shape: Architecture, family: str) -> dict[str, str]:
+    is_sparse = (family, side) == ("bigbird_pegasus", "encoder")
+    attentions = [("attention", "self_attn", BIGBIRD_PROJECTIONS if is_sparse else PROJECTIONS)]
+    if side == "decoder":
+        attentions.append(("cross", "encoder_attn", PROJECTIONS))
+    # Our name, theirs, our name for its weight, and whether it has a bias.
+    modules = [
+        ("mlp/hidden", "fc1", "kernel", True),
+        ("mlp/out", "fc2", "kernel", True),
+        ("mlp_residual/norm", "final_layer_norm", "scale", True),
+    ]
+    for ours, theirs, projections in attentions:
+        modules.append((f"{ours}_residual/norm", f"{theirs}_layer_norm", "scale", True))
+        biased = not shape.bias_free_attention
+        modules += [
+            (f"{ours}/{a}", f"{theirs}.{b}", "kernel", biased) for a, b in projections.items()
+        ]
+    names = {f"{ours}/{weight}": f"{theirs}.weight" for ours, theirs, weight, _ in modules}
+    return names | {f"{ours}/bias": f"{theirs}.bias" for ours, theirs, _, has in modules if has}

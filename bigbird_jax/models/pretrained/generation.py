@@ -1,0 +1,45 @@
+"""A checkpoint's own settings for summarizing, in our terms."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from bigbird_jax.config import DecodeConfig
+
+STOPPING = {True: "early", False: "heuristic", "never": "never"}
+# Hugging Face's own default, 20 tokens, is no use for a summary.
+LONGEST_BY_DEFAULT = 256
+# Settings that our search lacks, with the values at which they do nothing.
+NOT_FOLLOWED = {
+    "do_sample": False,
+    "repetition_penalty": 1.0,
+    "encoder_no_repeat_ngram_size": 0,
+    "num_beam_groups": 1,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+}
+
+
+def generation_settings(config: Mapping[str, Any], generation: Mapping[str, Any]) -> dict[str, Any]:
+    """config.json's settings, then generation_config.json's, then those for summarization."""
+    task = (config.get("task_specific_params") or {}).get("summarization", {})
+    return {k: v for layer in (config, generation, task) for k, v in layer.items() if v is not None}
+
+
+def decode_config(settings: Mapping[str, Any]) -> DecodeConfig:
+    """The same search. Hugging Face's lengths count the start token, and ours do not."""
+    longest = settings.get("max_new_tokens", settings.get("max_length", LONGEST_BY_DEFAULT + 1) - 1)
+    return DecodeConfig(
+        beams=settings.get("num_beams", 1),
+        min_length=settings.get("min_new_tokens", max(settings.get("min_length", 0) - 1, 0)),
+        max_length=longest,
+        length_penalty=float(settings.get("length_penalty", 1)),
+        penalty_form="power",
+        no_repeat_ngram=settings.get("no_repeat_ngram_size", 0),
+        stopping=STOPPING[settings.get("early_stopping", False)],
+        force_end="forced_eos_token_id" in settings,
+    )
+
+
+def not_followed(settings: Mapping[str, Any]) -> list[str]:
+    """The checkpoint's settings that would make Hugging Face's output differ from ours."""
+    return [name for name, idle in NOT_FOLLOWED.items() if settings.get(name, idle) != idle]

@@ -1,0 +1,154 @@
+"""An encoder-decoder in use: from an article to its summary, or to its reference's loss."""
+
+import dataclasses
+import json
+import math
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax import Array
+
+from bigbird_jax import files
+from bigbird_jax.config import Architecture, RunConfig
+from bigbird_jax.data.batches import Batch, make_batch
+from bigbird_jax.data.documents import Document
+from bigbird_jax.data.tokens import Example, tokenize
+from bigbird_jax.decoding.constraints import Marks
+from bigbird_jax.decoding.search import search
+from bigbird_jax.errors import TrainingDiverged, UserError
+from bigbird_jax.models.transformer import ModelSpec, Params
+from bigbird_jax.systems.base import Loss, Summary
+from bigbird_jax.text.tokenizer import Tokenizer
+from bigbird_jax.timing import Clock
+from bigbird_jax.training.step import summed_loss
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelCard:
+    """What a model brings besides its weights. With it, a run's folder needs nothing else."""
+
+    shape: Architecture
+    tokenizer: Tokenizer
+    prefix: str
+    first_token: int | None
+    """A token that every summary is made to begin with."""
+
+    def save(self, folder: Path) -> None:
+        """Writes tokenizer.json, and then model.json."""
+        files.write_text(folder / "tokenizer.json", self.tokenizer.to_json())
+        contents = {
+            "format_version": FORMAT_VERSION,
+            "architecture": dataclasses.asdict(self.shape),
+            "ids": {k: getattr(self.tokenizer, k) for k in ("pad_id", "start_id", "end_id")},
+            "prefix": self.prefix,
+            "first_token": self.first_token,
+        }
+        files.write_json(folder / "model.json", contents)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        """What `save` wrote."""
+        try:
+            card = json.loads((folder / "model.json").read_bytes())
+            if card["format_version"] > FORMAT_VERSION:
+                raise ValueError("it was written by a newer bigbird-jax")
+            shape, ids = Architecture(**card["architecture"]), card["ids"]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"Cannot read {folder / 'model.json'}: {error}.") from error
+        tokenizer = Tokenizer.load(folder / "tokenizer.json", **ids)
+        return cls(shape, tokenizer, card["prefix"], card["first_token"])
+
+    def spec(self, config: RunConfig, seed: int) -> ModelSpec:
+        """The model under a run's attention and lengths."""
+        lengths = config.data.max_input_length, config.data.max_target_length
+        return ModelSpec(self.shape, config.attention, *lengths, seed)
+
+
+class Predictor:
+    """Compiled programs for one model. `use` gives it weights."""
+
+    params: Params
+
+    def __init__(self, card: ModelCard, config: RunConfig, seed: int, clock: Clock) -> None:
+        self.card, self.config, self.spec, self._clock = (
+            card,
+            config,
+            card.spec(config, seed),
+            clock,
+        )
+        # Three programs, so that the encoder is compiled once for summaries and losses alike.
+        self._encode = clock.compiled(self._memory_and_picks)
+        self._search = clock.compiled(self._best_tokens)
+        self._score = clock.compiled(self._summed_loss)
+        self._last_encoded: tuple[bytes, Array] | None = None
+
+    def use(self, params: Params) -> None:
+        """Sets the weights."""
+        self.params, self._last_encoded = params, None
+
+    def tokenize(self, article: str, summary: str = "") -> Example:
+        """The tokens of a whole article, after the model's prefix, and of its summary."""
+        return tokenize([Document("", article, summary)], self.card.tokenizer, self.card.prefix)[0]
+
+    def batch(self, examples: list[Example], longest: int | None = None) -> Batch:
+        """The examples as the model reads them, cut shorter still if `longest` says so."""
+        data = self.config.data
+        length = min(data.max_input_length, longest or data.max_input_length)
+        return make_batch(
+            examples, self.card.tokenizer, dataclasses.replace(data, max_input_length=length)
+        )
+
+    def summarize(self, example: Example) -> Summary:
+        """The summary of the example's source."""
+        batch, tokenizer = self.batch([example]), self.card.tokenizer
+        with self._clock.measure() as encoding:
+            memory, _ = self._encode(self.params, batch.source_BxS, batch.source_mask_BxS)
+            memory.block_until_ready()
+        self._last_encoded = batch.source_BxS.tobytes(), memory
+        ids = jax.device_get(self._search(self.params, memory, batch.source_mask_BxS))[0].tolist()
+        ids = ids[: [*ids, tokenizer.end_id].index(tokenizer.end_id)]
+        details: dict[str, Any] = {
+            "article_tokens": len(tokenizer.begin_ids) + len(example.source) + 1,
+            "input_tokens": int(batch.source_mask_BxS.sum()),
+            "output_tokens": len(ids),
+            "encode_seconds": encoding.seconds,
+        }
+        return Summary(tokenizer.decode(ids).strip(), details)
+
+    def loss(self, document: Document) -> Loss:
+        """The cross-entropy of the document's reference."""
+        batch = self.batch([self.tokenize(document.article, document.summary)])
+        if self._last_encoded is not None and self._last_encoded[0] == batch.source_BxS.tobytes():
+            memory = self._last_encoded[1]
+        else:
+            memory, _ = self._encode(self.params, batch.source_BxS, batch.source_mask_BxS)
+        nats = float(self._score(self.params, memory, batch))
+        if not math.isfinite(nats):
+            raise TrainingDiverged(
+                f"The loss on {document.id} is {nats}. Try a lower train.learning_rate."
+            )
+        return Loss(nats, int(batch.target_mask_BxT.sum()))
+
+    def picks(self, batch: Batch) -> np.ndarray:
+        """[layers, batch, heads, blocks, num_extra]: the extra blocks that the encoder picks."""
+        return jax.device_get(self._encode(self.params, batch.source_BxS, batch.source_mask_BxS)[1])
+
+    def _memory_and_picks(self, params: Params, source: Array, mask: Array) -> tuple[Array, Array]:
+        memory, trace = self.spec.bind(params).encode(source, mask)
+        return memory, trace.extra
+
+    def _best_tokens(self, params: Params, memory: Array, mask: Array) -> Array:
+        decode, tokenizer = self.config.decode, self.card.tokenizer
+        step, cache = self.spec.bind(params).start_decoding(
+            memory, mask, decode.beams, decode.max_length
+        )
+        marks = Marks(tokenizer.start_id, tokenizer.end_id, self.card.first_token)
+        return search(step, cache, len(mask), marks, decode)
+
+    def _summed_loss(self, params: Params, memory: Array, batch: Batch) -> Array:
+        logits, _ = self.spec.bind(params).decode(memory, batch.source_mask_BxS, batch.previous_BxT)
+        return summed_loss(logits, batch)

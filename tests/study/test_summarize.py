@@ -1,0 +1,178 @@
+import gzip
+import io
+import json
+import sys
+
+import nbclient
+import nbformat
+import numpy as np
+import pypdf
+import pytest
+import safetensors.numpy
+from matplotlib.backends.backend_pdf import PdfPages
+from matplotlib.figure import Figure
+
+import bigbird_jax
+from bigbird_jax.config import DataConfig, build_config
+from bigbird_jax.data.articles import read_articles
+from bigbird_jax.errors import UserError
+from bigbird_jax.summarizer import SummarizerWarning
+from experiments import summarize
+from tests.study.cases import ROOT, json_lines, records, small_tokenizer, write_corpus
+
+TEXT = "Cells grow under light, and we show that they divide slowly."
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """A random T5 of one layer a side, in Hugging Face's format."""
+    folder, sizes = tmp_path_factory.mktemp("model"), {"shared": (290, 8)}
+    for side, kinds in (("encoder", ["Self"]), ("decoder", ["Self", "EncDec"])):
+        layer = f"{side}.block.0.layer"
+        sizes[f"{side}.final_layer_norm"] = (8,)
+        sizes[f"{layer}.0.SelfAttention.relative_attention_bias"] = (32, 2)
+        sizes |= {f"{layer}.{i}.layer_norm": (8,) for i in range(len(kinds) + 1)}
+        sizes |= {
+            f"{layer}.{i}.{x}Attention.{m}": (8, 8) for i, x in enumerate(kinds) for m in "qkvo"
+        }
+        sizes |= {f"{layer}.{len(kinds)}.DenseReluDense.{m}": (8, 8) for m in ("wi", "wo")}
+    rng = np.random.default_rng(0)
+    tensors = {f"{k}.weight": rng.normal(0, 0.5, x).astype(np.float32) for k, x in sizes.items()}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    shape = {"vocab_size": 290, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_heads": 2, "num_layers": 1}
+    settings = {"model_type": "t5", "min_length": 7, "max_length": 7, "no_repeat_ngram_size": 1}
+    (folder / "config.json").write_text(json.dumps(shape | settings))
+    (folder / "tokenizer.json").write_text(small_tokenizer().to_json())
+    return folder
+
+
+def pdf(*pages):
+    file = io.BytesIO()
+    with PdfPages(file) as document:
+        for text in pages:
+            figure = Figure()
+            figure.text(0.1, 0.5, text) if text else figure.figimage(np.eye(50))
+            document.savefig(figure)
+    return file.getvalue()
+
+
+def locked_pdf():
+    writer, file = pypdf.PdfWriter(clone_from=io.BytesIO(pdf(TEXT))), io.BytesIO()
+    writer.encrypt("secret")
+    writer.write(file)
+    return file.getvalue()
+
+
+def read(path, contents):
+    path.write_bytes(contents)
+    return list(read_articles(str(path), DataConfig(), []))
+
+
+GOOD = {
+    "a.txt": TEXT.encode,
+    "windows.txt": lambda: f"{TEXT}\r\n".encode("utf-16"),
+    "a.txt.gz": lambda: gzip.compress(TEXT.encode()),
+    "a.md": lambda: (
+        b"---\ntitle: x\n---\n```\ncode\n```\n\n**Cells** grow [under light](http://a.example),\n"
+        b"and we `show` that they divide slowly.![figure](a.png)"
+    ),
+    "a.pdf": lambda: pdf("Cells grow under light, and we show that they di-\nvide slowly."),
+    "a.jsonl": lambda: json_lines([{"text": TEXT}]).encode(),
+}
+BAD = {
+    "empty.txt is empty": lambda: b" \n",
+    "empty.jsonl is empty": lambda: b"",
+    "a.png is a binary file": lambda: b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
+    "scan.pdf is a PDF with no text": lambda: pdf("", ""),
+    "cut.pdf cannot be read as a PDF": lambda: pdf(TEXT)[:300],
+    "locked.pdf is a PDF with a password": locked_pdf,
+}
+
+
+@pytest.mark.parametrize("name", GOOD)
+def test_each_kind_of_file_gives_its_prose(name, tmp_path):
+    assert [article.text for article in read(tmp_path / name, GOOD[name]())] == [TEXT]
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_an_unusable_file_is_named_with_the_cause(message, tmp_path):
+    (error,) = read(tmp_path / message.split()[0], BAD[message]())
+    assert isinstance(error, UserError)
+    assert message in str(error)
+
+
+def test_good_files_get_summaries_beside_bad_ones_and_cuts_are_reported(
+    model, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Cells.")))
+    rows = [records(1)[0], {"article": ""}, {"article": "Cells."}]
+    (tmp_path / "a.jsonl").write_text(json_lines(rows))
+    names = [str(tmp_path / "missing.txt"), str(tmp_path / "a.jsonl"), "-"]
+    flags = ["--model", str(model), "--json", "--max-input-length=32"]
+    assert summarize.main([*flags, *names]) == 2
+    out, error = capsys.readouterr()
+    long, short, piped = map(json.loads, out.splitlines())
+    assert (long["id"], long["input_tokens"], long["output_tokens"]) == ("paper0", 32, 6)
+    assert short["summary"] == piped["summary"] != ""
+    assert long["compile_seconds"] > piped["compile_seconds"] == 0
+    assert f"line 1: Truncated to the first 32 of {long['article_tokens']} tokens" in error
+    assert error.count("Truncated") == 1
+    assert "missing.txt" in error
+    assert "line 2: the article is empty" in error
+
+
+def test_an_untuned_aft_conversion_warns(model):
+    with pytest.warns(SummarizerWarning, match="not meant to be used"):
+        summarizer = bigbird_jax.Summarizer(model, "aft_sparse@attention.block_size=8", beams=2)
+    assert (summarizer.config.attention.block_size, summarizer.config.decode.beams) == (8, 2)
+    assert summarizer.summarize(TEXT).output_tokens == 6
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"attention": "bays"}, "Did you mean bayes"),
+        ({"min_length": 50}, "above decode.max_length"),
+    ],
+)
+def test_senseless_options_are_refused(model, arguments, message):
+    with pytest.raises(UserError, match=message):
+        bigbird_jax.Summarizer(model, **arguments)
+
+
+@pytest.mark.slow
+def test_a_fine_tuned_run_needs_neither_its_checkpoint_nor_its_corpus(model, tmp_path):
+    copy = tmp_path / "model"
+    copy.symlink_to(model)
+    settings = {
+        "arms": ("aft",),
+        "quick_compile": True,
+        "model.init": str(copy),
+        "data": {"source": str(write_corpus(tmp_path / "corpus")), "max_input_length": 256},
+        "transfer.steps": 3,
+        "train.steps": 2,
+        "decode": {"min_length": 6, "max_length": 6},
+    }
+    (run,) = bigbird_jax.run_grid(build_config(settings), tmp_path / "work")["runs"]
+    assert run["status"] == "finished", run["error"]
+    copy.unlink()
+    folder = (tmp_path / "work/aft/seed_0").rename(tmp_path / "elsewhere")
+    wanted = json.loads((folder / "predictions.jsonl").read_text().splitlines()[0])
+    article = next(row["article"] for row in records(4, "test") if row["id"] == wanted["id"])
+    assert bigbird_jax.Summarizer(folder).summarize(article).text == wanted["prediction"]
+    with pytest.raises(UserError, match="trained with AFT"):
+        bigbird_jax.Summarizer(folder, "full")
+
+
+@pytest.mark.slow
+def test_the_notebook_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("TINY", "1")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    notebook = nbformat.read(ROOT / "examples/tour.ipynb", 4)
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert "bayes: 19 rows picked block 5" in printed
+    assert "Summary: " in printed
+    assert any("image/png" in output.get("data", {}) for output in outputs)
