@@ -135,7 +135,7 @@ class TransferConfig:
     """A first phase, in which each converted layer learns to imitate the original's output."""
 
     steps: int = setting(0, "Steps of attention transfer, of one document each.", at_least=0)
-    learning_rate: float = setting(3e-3, "Its peak rate, under Adam and a cosine.", above=0)
+    learning_rate: float = setting(1e-2, "Its peak rate, under Adam and a cosine.", above=0)
     max_input_length: int = setting(512, "The most tokens that it reads.", at_least=8)
 
 

@@ -50,6 +50,7 @@ def _find_header(
                 line += more
                 if not line.count('"') % 2:
                     break
+        line = line.replace("\n", " ").rstrip(" ")
         ways = {
             d: [
                 cell.strip()

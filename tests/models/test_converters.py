@@ -161,6 +161,7 @@ def test_a_pickle_that_names_code_is_refused_and_not_run(zipped, tmp_path):
         ),
     ],
 )
+@pytest.mark.usefixtures("_optimised")
 def test_real_weights_match_with_their_own_generation_settings(name):
     transformers, ours = peer("transformers"), find_pretrained(name)
     theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(name).eval()

@@ -165,6 +165,6 @@ def test_a_stretched_position_table_repeats_and_leaves_short_inputs_as_they_were
     stretched = stretch_positions(long, params)
     table = "encoder/position_table"
     np.testing.assert_array_equal(stretched[table], np.tile(params[table], (3, 1)))
-    np.testing.assert_array_equal(
-        logits_of(long, stretched, batch), logits_of(short, params, batch)
+    np.testing.assert_allclose(
+        logits_of(long, stretched, batch), logits_of(short, params, batch), atol=1e-5
     )

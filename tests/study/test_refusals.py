@@ -42,7 +42,7 @@ def assert_refused(result, message):
     ("argument", "message"),
     [
         ("--config.train.stpes=3", "Did you mean train.steps?"),
-        ("--config.steps=3", "Did you mean train.steps?"),
+        ("--config.beams=3", "Did you mean decode.beams?"),
         ("config.train.steps=3", "Did you mean --config.train.steps?"),
         ("--train.steps=3", "Did you mean --config.train.steps?"),
         ("--workdri=x", "Did you mean --workdir?"),
