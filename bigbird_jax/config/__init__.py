@@ -16,7 +16,6 @@ from bigbird_jax.config.schema import (
     RunConfig,
     StudyConfig,
     TrainConfig,
-    TransferConfig,
 )
 
 __all__ = [
@@ -28,7 +27,6 @@ __all__ = [
     "RunConfig",
     "StudyConfig",
     "TrainConfig",
-    "TransferConfig",
     "arm_config",
     "build_config",
     "default_config",

@@ -80,8 +80,6 @@ def check_together(config: RunConfig) -> None:
         "a".encode(config.data.encoding or "utf-8")
     except LookupError as error:
         raise UserError(f"data.encoding: {error}. Give a name such as cp1251.") from error
-    if config.transfer.steps and not config.model.init:
-        raise UserError("transfer.steps needs a pretrained model to imitate. Set model.init.")
     if decode.min_length > decode.max_length:
         raise UserError(
             f"decode.min_length ({decode.min_length}) is above decode.max_length "

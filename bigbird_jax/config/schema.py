@@ -131,15 +131,6 @@ class TrainConfig:
 
 
 @dataclass(frozen=True)
-class TransferConfig:
-    """A first phase, in which each converted layer learns to imitate the original's output."""
-
-    steps: int = setting(0, "Steps of attention transfer, of one document each.", at_least=0)
-    learning_rate: float = setting(1e-2, "Its peak rate, under Adam and a cosine.", above=0)
-    max_input_length: int = setting(512, "The most tokens that it reads.", at_least=8)
-
-
-@dataclass(frozen=True)
 class DecodeConfig:
     """How a summary is searched for."""
 
@@ -180,7 +171,6 @@ class RunConfig:
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     attention: AttentionConfig = field(default_factory=AttentionConfig)
-    transfer: TransferConfig = field(default_factory=TransferConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     decode: DecodeConfig = field(default_factory=DecodeConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)

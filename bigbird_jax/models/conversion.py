@@ -1,9 +1,12 @@
 """Pretrained softmax weights as the starting point of any arm, at any length."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from bigbird_jax.config import AttentionConfig
 from bigbird_jax.models.transformer import ModelSpec, Params
 
 
@@ -17,7 +20,8 @@ def convert(
 ) -> Params:
     """The arm's weights. Only AFT layers change, using the tokens of a few training documents."""
     softmax = stretch_positions(spec, softmax)
-    converted, original = dict(softmax), spec.original.bind(softmax)
+    converted = dict(softmax)
+    original = dataclasses.replace(spec, attention=AttentionConfig()).bind(softmax)
     memory_BxSxE, encoder = original.encode(source_BxS, source_mask_BxS)
     _, decoder = original.decode(memory_BxSxE, source_mask_BxS, previous_BxT)
     for name, side, trace, mask_BxL in (

@@ -82,12 +82,9 @@ class KeyValues(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """What a layer's self-attention read, gave and chose. Unused, it costs nothing under jit."""
+    """What a layer's self-attention read and chose. Unused, it costs nothing under jit."""
 
     input_BxLxE: Array
-    output_BxLxE: Array
-    sum_BxLxE: Array
-    """The residual stream with that output added."""
     extra: Array
 
 
@@ -162,7 +159,7 @@ class SelfAttention(Projections):
 
     def __call__(
         self, x_BxLxE: Array, mask_BxL: Array | None, shared: Bias | None, layer: Array
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Trace]:
         result = attend(
             *self.qkv(x_BxLxE, x_BxLxE),
             pattern=self.side.pattern,
@@ -175,7 +172,7 @@ class SelfAttention(Projections):
             key=jax.random.key(self.side.seed),
             layer=layer,
         )
-        return self.join(result.output), result.extra
+        return self.join(result.output), Trace(x_BxLxE, result.extra)
 
     def step(
         self, x_Bx1xE: Array, cache: KeyValues, shared: Bias | None, position: Array
@@ -269,9 +266,7 @@ class Layer(nnx.Module):
     ) -> tuple[Array, Trace]:
         # The decoder needs no mask of its own: its padding comes after all that it could affect.
         mask = source_mask_BxS if memory_BxSxE is None else None
-        read = self.attention_residual.read(x)
-        y, extra = self.attention(read, mask, bias, index)
-        trace = Trace(read, y, x + y, extra)
+        y, trace = self.attention(self.attention_residual.read(x), mask, bias, index)
         x = self.attention_residual.write(x, dropout.fork(0)(y))
         if memory_BxSxE is not None:
             y = self.cross(self.cross_residual.read(x), memory_BxSxE, source_mask_BxS)

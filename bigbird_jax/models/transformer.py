@@ -33,11 +33,6 @@ class ModelSpec:
     max_target_length: int
     seed: int = 0
 
-    @functools.cached_property
-    def original(self) -> "ModelSpec":
-        """The same model with full softmax attention."""
-        return dataclasses.replace(self, attention=AttentionConfig())
-
     @property
     def encoder(self) -> Side:
         """The encoder's attention."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 
 import jax
@@ -14,14 +13,12 @@ from bigbird_jax.data.batches import examples_at
 from bigbird_jax.data.corpus import Corpus
 from bigbird_jax.data.documents import Document, sample
 from bigbird_jax.data.tokens import Example
-from bigbird_jax.errors import TrainingDiverged
-from bigbird_jax.models.conversion import convert, stretch_positions
+from bigbird_jax.models.conversion import convert
 from bigbird_jax.models.pretrained import Pretrained, find_pretrained
 from bigbird_jax.models.transformer import Params
 from bigbird_jax.systems.base import Fitted, Loss, RunContext, Summary
 from bigbird_jax.systems.graph_image import graph_image
 from bigbird_jax.systems.predictor import ModelCard, Predictor
-from bigbird_jax.training import transfer
 from bigbird_jax.training.checkpoints import Checkpoints
 from bigbird_jax.training.loop import Trainer
 from bigbird_jax.training.step import TrainState, initial_state
@@ -63,6 +60,12 @@ class TransformerSystem:
         state, is_new = self._start(checkpoints, pretrained, examples)
         changed = is_new or int(state.step) < config.train.steps
 
+        # A search that fails, or does not fit in memory, should do so before the training.
+        predictor.use(state.params)
+        predictor.summarize(
+            Example(np.resize(examples[0].source, config.data.max_input_length), [])
+        )
+
         held_out = list(sample(corpus.splits["validation"], config.train.eval_examples, 0))
         count = config.train.batch_size * config.train.accumulate
         trainer = Trainer(
@@ -92,28 +95,15 @@ class TransformerSystem:
         begin = functools.partial(initial_state, config.train)
         if restored := checkpoints.restore(jax.eval_shape(lambda: begin(spec.init()))):
             clock.resume(restored[1])
-            self._try_decoding(restored[0].params, examples[0])
             return restored[0], False
         with clock.measure("train_seconds"):
             params = (
                 self._converted(pretrained, examples) if pretrained else clock.compiled(spec.init)()
             )
-            jax.block_until_ready(params)
-        self._try_decoding(params, examples[0])
-        transfers = bool(config.transfer.steps and transfer.converted_sides(spec))
-        with clock.measure("train_seconds"):
-            if pretrained and transfers:
-                params = self._transferred(params, pretrained, examples)
             state = jax.block_until_ready(clock.compiled(begin, donate_argnums=0)(params))
-        if transfers or not config.train.steps:
+        if not config.train.steps:
             checkpoints.save(state, clock.costs())
         return state, True
-
-    def _try_decoding(self, params: Params, example: Example) -> None:
-        """A search that fails, or does not fit in memory, should do so before the training."""
-        self._predictor.use(params)
-        longest = np.resize(example.source, self._config.data.max_input_length)
-        self._predictor.summarize(Example(longest, []))
 
     def _converted(self, pretrained: Pretrained, examples: Sequence[Example]) -> Params:
         few = examples_at(0, examples, self._config.model.calibration_examples, self._context.seed)
@@ -122,27 +112,6 @@ class TransformerSystem:
         )
         conversion = self._clock.compiled(functools.partial(convert, self._predictor.spec))
         return conversion(pretrained.params(), source, source_mask, previous, target_mask)
-
-    def _transferred(
-        self, params: Params, pretrained: Pretrained, examples: Sequence[Example]
-    ) -> Params:
-        config, spec, monitor = self._config.transfer, self._predictor.spec, self._context.monitor
-        original = jax.device_put(stretch_positions(spec, pretrained.params()))
-        step = self._clock.compiled(functools.partial(transfer.transfer_step, spec, config))
-        learning = transfer.learners(spec, params)
-        optimizer = self._clock.compiled(transfer.transfer_optimizer(config).init)(learning)
-        with monitor.bar("transfer", "step", config.steps) as bar:
-            for number in range(config.steps):
-                one = examples_at(number, examples, 1, self._context.seed)
-                batch = self._predictor.batch(one, config.max_input_length)
-                learning, optimizer, loss = step(learning, optimizer, params, original, batch)
-                if not math.isfinite(loss):
-                    raise TrainingDiverged(
-                        f"The loss is {loss}. Try a lower transfer.learning_rate."
-                    )
-                monitor.scalars(number + 1, {"transfer/loss": float(loss)})
-                bar.update()
-        return params | learning
 
     def _validation_loss(self, documents: Sequence[Document], params: Params) -> float:
         self._predictor.use(params)

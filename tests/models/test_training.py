@@ -6,9 +6,7 @@ import numpy as np
 import optax
 import pytest
 
-from bigbird_jax.config import DecodeConfig, TrainConfig, TransferConfig
-from bigbird_jax.models.conversion import convert
-from bigbird_jax.training import transfer
+from bigbird_jax.config import DecodeConfig, TrainConfig
 from bigbird_jax.training.optimizer import learning_rate, make_optimizer
 from bigbird_jax.training.step import initial_state, summed_loss, train_step
 from tests.models.cases import (
@@ -16,7 +14,6 @@ from tests.models.cases import (
     SIX_ARMS,
     VASWANI,
     generate,
-    logits_of,
     make_batch,
     make_spec,
     random_params,
@@ -116,23 +113,3 @@ def test_gradients_are_clipped_and_adamw_decays_only_matrices():
     updates, _ = optimizer.update(optax.tree.zeros_like(params), start, params)
     assert (updates["a/kernel"] < 0).all()
     assert (updates["a/scale"] == 0).all()
-
-
-def test_transfer_brings_the_converted_layers_nearer_to_the_original():
-    spec, config, batch = make_spec("aft"), TransferConfig(60, 2e-2), make_batch()
-    original = random_params(make_spec())
-    params = jax.jit(functools.partial(convert, spec))(original, *batch[:3], batch.target_mask_BxT)
-    learning = transfer.learners(spec, params)
-    optimizer = transfer.transfer_optimizer(config).init(learning)
-    step = jax.jit(functools.partial(transfer.transfer_step, spec, config))
-    for _ in range(config.steps):
-        learning, optimizer, _ = step(learning, optimizer, params, original, batch)
-    wanted = logits_of(make_spec(), original, batch)
-    before, after = (
-        abs(logits_of(spec, x, batch) - wanted)[batch.target_mask_BxT].mean()
-        for x in (params, params | learning)
-    )
-    assert after < 0.6 * before
-    assert {name.split("/")[0] for name in transfer.learners(make_spec("bayes"), params)} == {
-        "encoder"
-    }

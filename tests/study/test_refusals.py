@@ -66,7 +66,6 @@ def assert_refused(result, message):
         ("--config.arms=full@attention.graph=nowhere:pick", "Cannot import the selector"),
         ("--config.arms=full@attention.mixer=math:sqrt", "TypeError"),
         ("--config=smoek", "Did you mean smoke?"),
-        ("--config.transfer.steps=3", "needs a pretrained model"),
         ("--config.data.source=missing", "no file or folder 'missing'"),
         (f"--config.data.source={ROOT / 'docs'}", "has no train, validation or test file"),
         ("--config.data.encoding=klingon", "unknown encoding"),

@@ -150,7 +150,6 @@ def test_a_fine_tuned_run_needs_neither_its_checkpoint_nor_its_corpus(model, tmp
         "quick_compile": True,
         "model.init": str(copy),
         "data": {"source": str(write_corpus(tmp_path / "corpus")), "max_input_length": 256},
-        "transfer.steps": 3,
         "train.steps": 2,
         "decode": {"min_length": 6, "max_length": 6},
     }
