@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import os
 import sys
 import threading
@@ -80,6 +81,8 @@ def _exit_with_parent() -> None:
 def main(workdir: str, arm: str, seed: str, corpus: str) -> None:
     """Runs what the folder's run.json asks for, and records a failure as the run's result."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    # A failed save is reported once, and not again by each of orbax's tasks.
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
     folder = RunFolder(Path(workdir), arm, int(seed))
     try:
         config = run_config((folder.read("run.json") or {})["config"])

@@ -63,6 +63,13 @@ class Tokenizer:
         except Exception as error:
             raise UserError(f"{path} is not a usable tokenizer: {error}.") from error
 
+    def largest_id(self) -> int:
+        """Of those that a model can meet, which leaves out special tokens such as <mask>."""
+        ordinary = (
+            i for t, i in self._backend.get_vocab().items() if not self._special.fullmatch(t)
+        )
+        return max(*ordinary, *self.begin_ids, self.pad_id, self.start_id, self.end_id)
+
     def to_json(self) -> str:
         """The contents of a tokenizer.json."""
         return self._backend.to_str()

@@ -1,4 +1,5 @@
 import pytest
+import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -60,3 +61,9 @@ def test_rouge_stems_and_tells_precision_from_recall():
 def test_lsum_sees_sentences_without_newlines_or_capitals():
     scores = rouge("One two three. Four five six.", "four five six. one two three.")
     assert (scores["rougeL"], scores["rougeLsum"]) == (50, 100)
+
+
+def test_an_unused_special_token_need_not_fit_the_model():
+    backend = tokenizers.Tokenizer.from_str(small_tokenizer().to_json())
+    backend.add_special_tokens(["<mask>"])
+    assert (Tokenizer(backend).vocab_size, Tokenizer(backend).largest_id()) == (291, 289)

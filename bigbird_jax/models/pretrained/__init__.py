@@ -18,6 +18,13 @@ from bigbird_jax.models.transformer import ModelSpec, Params
 from bigbird_jax.text.tokenizer import Tokenizer
 
 FAMILIES = ("t5", "bart", "pegasus", "bigbird_pegasus")
+# The embeddings are saved under any one of their names.
+TIED = (
+    "shared.weight",
+    "encoder.embed_tokens.weight",
+    "decoder.embed_tokens.weight",
+    "lm_head.weight",
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,11 +64,9 @@ class Pretrained:
         """An array made from each tensor, under our names and in our layout."""
 
         def read(name: str) -> np.ndarray:
-            # Tied tensors are saved under any one of their names.
-            aliases = ["encoder.embed_tokens.weight", "lm_head.weight"] * (name == "shared.weight")
-            return array_of(
-                self.tensors[next((n for n in [name, *aliases] if n in self.tensors), name)]
-            )
+            if name == "shared.weight":
+                name = next((alias for alias in TIED if alias in self.tensors), name)
+            return array_of(self.tensors[name])
 
         if self.family == "t5":
             return t5.params(read, self.shape)
@@ -103,7 +108,7 @@ def find_tokenizer(name: str) -> Tokenizer:
 
 
 def _check_sizes(name: str, pretrained: Pretrained) -> None:
-    if pretrained.tokenizer.vocab_size > pretrained.shape.vocab_size:
+    if pretrained.tokenizer.largest_id() >= pretrained.shape.vocab_size:
         raise UserError(f"The tokenizer of {name} has more tokens than its model.")
     # Arrays of a type with no bytes stand in for the weights, which need not be read for this.
     found = pretrained.mapped(lambda tensor: np.empty(tensor.shape, np.dtype([])))
