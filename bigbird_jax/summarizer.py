@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from bigbird_jax.config import ARMS, RunConfig, fields
 from bigbird_jax.config.arms import check_together
@@ -116,6 +117,10 @@ class Summarizer:
     def _adapted(self, loaded: _Loaded) -> Params:
         """The loaded weights, made to fit the attention and the length that were asked for."""
         old, new, predictor = loaded.config.attention, self.config.attention, self._predictor
+        if not all(np.isfinite(x).all() for x in loaded.params.values()):
+            raise UserError("The model is damaged: some of its weights are not finite.")
+        if old.mixer == "aft" and old.softmax_decoder != new.softmax_decoder:
+            raise UserError("A run that was trained with AFT keeps its attention.softmax_decoder.")
         if old.mixer == "softmax" and new.mixer == "aft":
             _warn(
                 "An untuned conversion to AFT is not meant to be used, and its summaries will be "
@@ -161,6 +166,8 @@ def _changes(attention: str | None, options: dict[str, int | None]) -> dict[str,
 
 def _load_run(folder: Path) -> _Loaded:
     request = read_record(folder / "run.json") or {}
+    if not {"config", "seed"} <= request.keys():
+        raise UserError(f"{folder / 'run.json'} is damaged: it has no config or no seed.")
     config, seed = run_config(request["config"]), request["seed"]
     if config.system != "transformer" or not (folder / "checkpoints").is_dir():
         raise UserError(f"The run {folder} has no checkpoint to summarize with.")
@@ -175,6 +182,8 @@ def _load_run(folder: Path) -> _Loaded:
 
 def _load_pretrained(name: str) -> _Loaded:
     pretrained = find_pretrained(name)
+    if "generation_config.json" in pretrained.storage.unreachable:
+        _warn("The hub cannot be reached, so any generation_config.json there is not followed.")
     if ignored := generation.not_followed(pretrained.settings):
         _warn(f"These generation settings of {name} are not followed: {', '.join(ignored)}.")
     config = RunConfig(

@@ -25,6 +25,7 @@ SELECTORS: dict[str, Selector | BayesSelector] = {
     "random": selectors.random,
     "bayes": BayesSelector(),
     "huggingface": published.huggingface,
+    "huggingface_padded": published.huggingface_padded,
 }
 
 
@@ -224,13 +225,13 @@ def _attend(
 
         if pattern is None:
             return dense(), jnp.zeros((0, 0), jnp.int32)
-        if selector is not published.huggingface:
+        if (extent_L := published.extent(selector, mask_BxL)) is None:
             return sparse(pattern, mask)
         no_picks = jnp.full((-(-length // pattern.block_size), pattern.num_extra), -1, jnp.int32)
         return jax.lax.cond(
-            mask_BxL.any(0).sum() <= published.longest_dense(pattern),
+            extent_L.sum() <= published.longest_dense(pattern),
             lambda: (dense(), no_picks),
-            lambda: sparse(pattern, mask_BxL.any(0)),
+            lambda: sparse(pattern, extent_L),
         )
 
     inputs = (

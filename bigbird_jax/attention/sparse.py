@@ -40,7 +40,7 @@ def _select(selector: Selector | BayesSelector, head: Head) -> Array:
     if isinstance(selector, BayesSelector) or not head.pattern.num_extra:
         return jnp.zeros(shape, jnp.int32)
     picks_NxM = jnp.asarray(selector(head))
-    if selector is published.huggingface:
+    if selector in (published.huggingface, published.huggingface_padded):
         return picks_NxM
     if picks_NxM.shape != shape or not jnp.issubdtype(picks_NxM.dtype, jnp.integer):
         raise ValueError(

@@ -16,6 +16,11 @@ ARMS: dict[str, dict[str, Any]] = {
     "aft_bayes": {"attention.mixer": "aft", "attention.graph": "bayes"},
     "full": {"attention.mixer": "softmax", "attention.graph": "dense"},
     "bigbird_hf": {"attention.mixer": "softmax", "attention.graph": "huggingface"},
+    "bigbird_hf_padded": {
+        "attention.mixer": "softmax",
+        "attention.graph": "huggingface_padded",
+        "data.num_buckets": 1,
+    },
     "lead": {"system": "lead"},
 }
 

@@ -86,7 +86,7 @@ class AttentionConfig:
 
     mixer: str = setting("softmax", "Set by each arm: softmax, aft or module:function.")
     graph: str = setting(
-        "dense", "Set by each arm: dense, random, bayes, huggingface or module:function."
+        "dense", "Set by each arm: dense, a selector such as bayes, or module:function."
     )
     softmax_decoder: bool = setting(False, "Keep the decoder on softmax, whatever the mixer.")
     block_size: int = setting(64, "Tokens in a block.", at_least=1)

@@ -44,7 +44,7 @@ def field_name(kind: str, names: Iterable[Any], config: DataConfig, where: str) 
     else:
         shown = ", ".join(repr(str(name)[:30]) for name in names[:12])
         problem = f"no {kind}: none of {shown} is named {given or ' or '.join(USUAL_NAMES[kind])}"
-    raise UserError(f"{where}: {problem}. Name the right field in data.{kind}_field.")
+    raise UserError(f"{where}: {problem}. Name it with --config.data.{kind}_field=NAME.")
 
 
 def to_documents(

@@ -105,4 +105,4 @@ def _check_attention(arm: str, config: RunConfig) -> None:
 
 
 def _model_digest(pretrained: Pretrained) -> str:
-    return " ".join(map(files.digest, pretrained.files))
+    return " ".join(map(files.digest, pretrained.storage.used))

@@ -14,6 +14,14 @@ from bigbird_jax.errors import UserError
 PAD, END = "<pad>", "</s>"
 
 
+def read_backend(path: Path) -> tokenizers.Tokenizer:
+    """The contents of a tokenizer.json."""
+    try:
+        return tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:
+        raise UserError(f"{path} is not a usable tokenizer: {error}.") from error
+
+
 class Tokenizer:
     """Text to ids and back. Unless told otherwise, <pad> starts the decoder, as in T5."""
 
@@ -58,9 +66,10 @@ class Tokenizer:
     @classmethod
     def load(cls, path: Path, **ids: int | None) -> Self:
         """The tokenizer in a tokenizer.json."""
+        backend = read_backend(path)
         try:
-            return cls(tokenizers.Tokenizer.from_file(str(path)), **ids)
-        except Exception as error:
+            return cls(backend, **ids)
+        except ValueError as error:
             raise UserError(f"{path} is not a usable tokenizer: {error}.") from error
 
     def largest_id(self) -> int:

@@ -35,7 +35,7 @@ VASWANI = dataclasses.replace(
 BART = dataclasses.replace(
     VASWANI, positions="learned", max_positions=16, embedding_norm=True, logit_bias=True
 )
-SIX_ARMS = [arm for arm in ARMS if arm not in ("lead", "bigbird_hf")]
+SIX_ARMS = ["aft", "bigbird", "aft_sparse", "bayes", "aft_bayes", "full"]
 END = 1
 
 

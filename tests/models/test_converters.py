@@ -1,11 +1,13 @@
 """Each family's logits and beam search against Hugging Face's."""
 
+import dataclasses
 import json
 import os
 
 import numpy as np
 import pytest
 
+from bigbird_jax import Summarizer
 from bigbird_jax.config import DataConfig
 from bigbird_jax.data import batches
 from bigbird_jax.data.aclsum import aclsum_source
@@ -93,10 +95,26 @@ def test_a_small_random_model_of_each_family_matches(family, tmp_path):
     assert any(assert_same_summaries(theirs, ours, batch))
 
 
-def test_bigbird_pegasus_is_fully_connected_up_to_hugging_faces_limit(tmp_path):
+def test_bigbird_pegasus_matches_with_fixed_padding_and_where_it_turns_dense(tmp_path):
     theirs, ours = tiny("BigBirdPegasus", tmp_path), find_pretrained(str(tmp_path))
+    padded = make_batch((56, 41))
+    padded = type(padded)(*(x[1:] for x in padded))
+    attention = dataclasses.replace(ours.attention, graph="huggingface_padded")
+    got = logits_of(ModelSpec(ours.shape, attention, 1, 1), ours.params(), padded)
+    np.testing.assert_allclose(got, their_logits(theirs, padded), atol=1e-3)
     assert_same_logits(theirs, ours, make_batch((37, 20)))
     assert_same_logits(theirs, ours, make_batch((36, 20)))
+
+
+def test_bart_summarizes_as_hugging_face_does_and_can_read_past_its_positions(tmp_path):
+    theirs = tiny("Bart", tmp_path, {"num_beams": 2, "max_length": 9, "forced_bos_token_id": 70})
+    tokenizer, text = small_tokenizer(), "Cells grow slowly. " * 400
+    with pytest.warns(UserWarning, match="the first 64 of"):
+        got = Summarizer(tmp_path).summarize(text).text
+    ids = theirs.generate(peer("torch").tensor([[*tokenizer.encode(text)[:63], 2]]))[0, 1:].tolist()
+    assert got == tokenizer.decode(ids[: ids.index(2)]).strip() != ""
+    result = Summarizer(tmp_path, "bigbird", max_input_length=4096).summarize(text)
+    assert result.input_tokens == result.article_tokens > 2048
 
 
 @pytest.mark.parametrize(
@@ -165,6 +183,7 @@ def test_a_pickle_that_names_code_is_refused_and_not_run(zipped, tmp_path):
 def test_real_weights_match_with_their_own_generation_settings(name):
     transformers, ours = peer("transformers"), find_pretrained(name)
     theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(name).eval()
+    assert ours.prefix.strip() == ("summarize:" if "t5" in name else "")
     first, second, *_ = aclsum_source().splits["validation"]()
     papers = [
         first._replace(article=first.article[:700]),

@@ -1,6 +1,7 @@
 import gzip
 import io
 import json
+import shutil
 import sys
 
 import nbclient
@@ -9,6 +10,7 @@ import numpy as np
 import pypdf
 import pytest
 import safetensors.numpy
+import sentencepiece
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
@@ -16,7 +18,9 @@ import bigbird_jax
 from bigbird_jax.config import DataConfig, build_config
 from bigbird_jax.data.articles import read_articles
 from bigbird_jax.errors import UserError
+from bigbird_jax.models.pretrained.spiece import from_spiece
 from bigbird_jax.summarizer import SummarizerWarning
+from bigbird_jax.text.tokenizer import Tokenizer
 from experiments import summarize
 from tests.study.cases import ROOT, json_lines, records, small_tokenizer, write_corpus
 
@@ -51,7 +55,9 @@ def pdf(*pages):
     with PdfPages(file) as document:
         for text in pages:
             figure = Figure()
-            figure.text(0.1, 0.5, text) if text else figure.figimage(np.eye(50))
+            figure.text(0.1, 0.5, text)
+            if text.startswith("Downloaded"):
+                figure.figimage(np.eye(50))
             document.savefig(figure)
     return file.getvalue()
 
@@ -76,6 +82,9 @@ GOOD = {
         b"---\ntitle: x\n---\n```\ncode\n```\n\n**Cells** grow [under light](http://a.example),\n"
         b"and we `show` that they divide slowly.![figure](a.png)"
     ),
+    "html.md": lambda: f'---\n\n<div align="center">\n{TEXT}\n</div>\n\n---\n'.encode(),
+    "pasted.txt": lambda: f"\x12{TEXT}\x13".encode(),
+    "list": lambda: json.dumps([{"text": TEXT}]).encode(),
     "a.pdf": lambda: pdf("Cells grow under light, and we show that they di-\nvide slowly."),
     "a.jsonl": lambda: json_lines([{"text": TEXT}]).encode(),
 }
@@ -83,7 +92,10 @@ BAD = {
     "empty.txt is empty": lambda: b" \n",
     "empty.jsonl is empty": lambda: b"",
     "a.png is a binary file": lambda: b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
-    "scan.pdf is a PDF with no text": lambda: pdf("", ""),
+    "a.csv is a table": lambda: b"article,abstract",
+    "scan.pdf is a PDF with no text": lambda: pdf(
+        "Downloaded from a library on the third of May", ""
+    ),
     "cut.pdf cannot be read as a PDF": lambda: pdf(TEXT)[:300],
     "locked.pdf is a PDF with a password": locked_pdf,
 }
@@ -92,6 +104,44 @@ BAD = {
 @pytest.mark.parametrize("name", GOOD)
 def test_each_kind_of_file_gives_its_prose(name, tmp_path):
     assert [article.text for article in read(tmp_path / name, GOOD[name]())] == [TEXT]
+
+
+def test_markdown_keeps_its_formulas(tmp_path):
+    text = r"Let $a*b$ and $c*d_1 \{x\}$, if a<b and c>d."
+    assert read(tmp_path / "a.md", text.encode())[0].text == text
+
+
+def test_a_broken_record_says_that_the_rest_is_not_read(tmp_path):
+    good, error = read(tmp_path / "a.jsonl", b'{"text": "a"}\n{"text": \n{"text": "b"}\n')
+    assert good.text == "a"
+    assert "Nothing after that was read" in str(error)
+
+
+def test_a_checkpoints_own_generation_file_wins_and_what_is_ignored_is_named(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["task_specific_params"] = {"summarization": {"num_beams": 4, "length_penalty": 2.0}}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "generation_config.json").write_text('{"num_beams": 8, "repetition_penalty": 2}')
+    with pytest.warns(SummarizerWarning, match="not followed: repetition_penalty"):
+        decode = bigbird_jax.Summarizer(folder).config.decode
+    assert (decode.beams, decode.length_penalty) == (8, 2)
+
+
+@pytest.mark.parametrize("offset", [0, 103])
+def test_a_sentencepiece_model_gives_its_own_ids_after_the_offset(offset, tmp_path):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=(row["article"] for row in records(6)),
+        model_prefix=tmp_path / "spiece",
+        user_defined_symbols=["<n>"],
+        minloglevel=2,
+        **{"vocab_size": 40, "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1},
+    )
+    text, path = "Cells  divide\nslowly.<n>We \u732b grow.", tmp_path / "spiece.model"
+    ids = sentencepiece.SentencePieceProcessor(str(path)).encode(text)
+    tokenizer = Tokenizer(from_spiece(path, offset))
+    assert tokenizer.encode(text) == [i + offset for i in ids]
+    assert tokenizer.decode([*tokenizer.encode(text), 1]) == "Cells divide slowly.\nWe  grow."
 
 
 @pytest.mark.parametrize("message", BAD)

@@ -2,20 +2,20 @@
 
 import dataclasses
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import tokenizers
 
 from bigbird_jax.config import Architecture, AttentionConfig
 from bigbird_jax.errors import UserError
-from bigbird_jax.models.pretrained import bart, t5
+from bigbird_jax.models.pretrained import bart, spiece, t5
 from bigbird_jax.models.pretrained.generation import generation_settings
 from bigbird_jax.models.pretrained.storage import Storage, read_json
 from bigbird_jax.models.pretrained.torch_files import Tensor
 from bigbird_jax.models.transformer import ModelSpec, Params
-from bigbird_jax.text.tokenizer import Tokenizer
+from bigbird_jax.text.tokenizer import Tokenizer, read_backend
 
 FAMILIES = ("t5", "bart", "pegasus", "bigbird_pegasus")
 # The embeddings are saved under any one of their names.
@@ -36,7 +36,7 @@ class Pretrained:
     tokenizer: Tokenizer
     settings: dict[str, Any]
     """config.json, with the settings for generation."""
-    files: list[Path]
+    storage: Storage
     tensors: dict[str, Tensor]
 
     @property
@@ -80,7 +80,7 @@ def find_pretrained(name: str) -> Pretrained:
     config = read_json(storage.need("config.json"))
     if (family := config.get("model_type")) not in FAMILIES:
         raise UserError(f"{name} is a {family} model. These convert: {', '.join(FAMILIES)}.")
-    generation, tokenizer = storage.find("generation_config.json"), storage.need("tokenizer.json")
+    generation, backend = storage.find("generation_config.json"), _backend(storage, family)
     tensors = {key.removeprefix("model."): x for key, x in storage.tensors().items()}
     try:
         settings = generation_settings(config, read_json(generation) if generation else {})
@@ -91,9 +91,7 @@ def find_pretrained(name: str) -> Pretrained:
             "end_id": end[0] if isinstance(end, list) else end,
         }
         shape = (t5 if family == "t5" else bart).architecture(config, tensors)
-        found = Pretrained(
-            family, shape, Tokenizer.load(tokenizer, **ids), settings, storage.used, tensors
-        )
+        found = Pretrained(family, shape, Tokenizer(backend, **ids), settings, storage, tensors)
         _check_sizes(name, found)
     except UserError:
         raise
@@ -105,6 +103,16 @@ def find_pretrained(name: str) -> Pretrained:
 def find_tokenizer(name: str) -> Tokenizer:
     """The tokenizer of a checkpoint or of a run's folder, without any weights."""
     return Tokenizer.load(Storage(name).need("tokenizer.json"))
+
+
+def _backend(storage: Storage, family: str) -> tokenizers.Tokenizer:
+    if path := storage.find("tokenizer.json"):
+        return read_backend(path)
+    if (path := storage.find("spiece.model")) is None:
+        raise storage.lacks("tokenizer.json or spiece.model")
+    settings = storage.find("tokenizer_config.json")
+    usual = spiece.PEGASUS_OFFSET if family == "pegasus" else 0
+    return spiece.from_spiece(path, read_json(settings).get("offset", usual) if settings else usual)
 
 
 def _check_sizes(name: str, pretrained: Pretrained) -> None:

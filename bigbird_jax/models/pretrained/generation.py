@@ -16,13 +16,17 @@ NOT_FOLLOWED = {
     "num_beam_groups": 1,
     "bad_words_ids": [],
     "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+    "exponential_decay_length_penalty": [],
+    "renormalize_logits": False,
 }
 
 
 def generation_settings(config: Mapping[str, Any], generation: Mapping[str, Any]) -> dict[str, Any]:
-    """config.json's settings, then generation_config.json's, then those for summarization."""
+    """config.json's settings, then its own for summarization, then generation_config.json's."""
     task = (config.get("task_specific_params") or {}).get("summarization", {})
-    return {k: v for layer in (config, generation, task) for k, v in layer.items() if v is not None}
+    return {k: v for layer in (config, task, generation) for k, v in layer.items() if v is not None}
 
 
 def decode_config(settings: Mapping[str, Any]) -> DecodeConfig:
@@ -42,4 +46,6 @@ def decode_config(settings: Mapping[str, Any]) -> DecodeConfig:
 
 def not_followed(settings: Mapping[str, Any]) -> list[str]:
     """The checkpoint's settings that would make Hugging Face's output differ from ours."""
-    return [name for name, idle in NOT_FOLLOWED.items() if settings.get(name, idle) != idle]
+    names = [name for name, idle in NOT_FOLLOWED.items() if settings.get(name, idle) != idle]
+    ends = settings.get("eos_token_id")
+    return names + ["a second eos_token_id"] * (isinstance(ends, list) and len(ends) > 1)

@@ -9,7 +9,7 @@ from typing import Any
 import huggingface_hub
 import numpy as np
 import safetensors
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from bigbird_jax.errors import UserError
 from bigbird_jax.models.pretrained.torch_files import Tensor, read_torch_file
@@ -26,6 +26,8 @@ class Storage:
     def __init__(self, name: str) -> None:
         self.name, self._folder = name, Path(name).expanduser()
         self.used: list[Path] = []
+        self.unreachable: list[str] = []
+        """Files that the hub may have, but that are not cached and could not be asked for."""
         is_path = name.startswith((".", "/", "~")) or name.count("/") > 1 or self._folder.exists()
         if not name or (is_path and not self._folder.is_dir()):
             raise UserError(f"There is no folder {name} to hold a model.")
@@ -38,6 +40,11 @@ class Storage:
                 path = Path(huggingface_hub.hf_hub_download(self.name, file))
             except Exception as error:
                 if isinstance(error, EntryNotFoundError) and self.used:
+                    known_absent = (
+                        huggingface_hub.try_to_load_from_cache(self.name, file) is not None
+                    )
+                    if isinstance(error, LocalEntryNotFoundError) and not known_absent:
+                        self.unreachable.append(file)
                     return None
                 reason = (str(error).strip().splitlines() or [""])[0]
                 raise UserError(
@@ -52,18 +59,24 @@ class Storage:
     def need(self, file: str) -> Path:
         """The file on this machine."""
         if (path := self.find(file)) is None:
-            raise UserError(f"The model {self.name} has no {file}.")
+            raise self.lacks(file)
         return path
+
+    def lacks(self, what: str) -> UserError:
+        """The refusal of a checkpoint without some file."""
+        why = " in the cache, and the hub cannot be reached" if self.unreachable else ""
+        return UserError(f"The model {self.name} has no {what}{why}.")
 
     def tensors(self) -> dict[str, Tensor]:
         """The weights by name, from one file or from shards."""
         path = next(filter(None, map(self.find, WEIGHTS)), None)
         if path is None:
-            raise UserError(f"The model {self.name} has no weights: none of {', '.join(WEIGHTS)}.")
+            raise self.lacks("model.safetensors or pytorch_model.bin")
         shards = [path]
         if path.name.endswith(".json"):
-            names = dict.fromkeys(read_json(path)["weight_map"].values())
-            shards = [self.need(Path(name).name) for name in names]
+            index = read_json(path)
+            names = _guarded(path, lambda: {Path(x).name for x in index["weight_map"].values()})
+            shards = [self.need(name) for name in sorted(names)]
         return {name: tensor for shard in shards for name, tensor in _open(shard).items()}
 
 
