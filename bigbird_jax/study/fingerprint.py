@@ -12,8 +12,8 @@ from bigbird_jax import files
 from bigbird_jax.config import RunConfig
 
 PACKAGE = Path(__file__).resolve().parents[1]
-# These parse flags and show results. What a config file sets is compared as settings.
-COMPUTE_NOTHING = ("cli.py", "configs", "experiments", "report")
+# No run uses these for its numbers. What a config file sets is compared as settings.
+COMPUTE_NOTHING = ("cli.py", "summarizer.py", "configs", "experiments", "report")
 
 
 def fingerprint(config: RunConfig) -> dict[str, str]:

@@ -60,7 +60,7 @@ def tiny(family, folder, generation=None, **saving):
             tensor.data = 0.3 * torch.randn_like(tensor) + ("norm" in name and "weight" in name)
     if family != "T5":
         model.final_logits_bias.normal_()[0, 12:] -= 9
-        model.final_logits_bias[0, config.eos_token_id] = 1.5
+        model.final_logits_bias[0, config.eos_token_id] = 5 if generation else 1.5
     model.generation_config.update(**generation or {"num_beams": 3, "max_length": 12})
     model.save_pretrained(folder, **saving)
     (folder / "tokenizer.json").write_text(small_tokenizer().to_json())
@@ -117,18 +117,15 @@ def test_bart_summarizes_as_hugging_face_does_and_can_read_past_its_positions(tm
     assert result.input_tokens == result.article_tokens > 2048
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"early_stopping": True, "length_penalty": 2.0, "no_repeat_ngram_size": 2, "min_length": 4},
-        {"early_stopping": False, "length_penalty": 1.5, "forced_bos_token_id": 0},
-        {"early_stopping": "never", "length_penalty": 0.8, "no_repeat_ngram_size": 3},
-    ],
-)
-def test_each_way_of_stopping_matches(settings, tmp_path):
-    theirs = tiny("Bart", tmp_path, {"num_beams": 3, "max_length": 16, **settings})
-    batch = make_batch(range(3, 27), [2] * 24)
-    assert_same_summaries(theirs, find_pretrained(str(tmp_path)), batch)
+def test_each_way_of_stopping_matches_on_a_batch_where_they_all_differ(tmp_path):
+    settings = {"num_beams": 3, "min_length": 3, "max_length": 16, "length_penalty": 1.5}
+    settings |= {"no_repeat_ngram_size": 2, "forced_bos_token_id": 0}
+    batch, outputs = make_batch(range(3, 27), [2] * 24), set()
+    for stopping in (True, False, "never"):
+        folder = tmp_path / str(stopping)
+        theirs = tiny("Bart", folder, settings | {"early_stopping": stopping})
+        outputs.add(str(assert_same_summaries(theirs, find_pretrained(str(folder)), batch)))
+    assert len(outputs) == 3
 
 
 @pytest.mark.parametrize(("zipped", "dtype"), [(True, "bfloat16"), (False, "float32")])
