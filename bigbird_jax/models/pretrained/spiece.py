@@ -22,10 +22,8 @@ def from_spiece(path: Path, offset: int) -> tokenizers.Tokenizer:
         raise UserError(f"{path} is not a SentencePiece model.") from error
     if not model.pieces or model.trainer_spec.model_type != model.trainer_spec.UNIGRAM:
         raise UserError(f"{path} is not a unigram SentencePiece model.")
-    pieces, unused = (
-        [(x.piece, x.score) for x in model.pieces],
-        [f"<unused_{i}>" for i in range(offset)],
-    )
+    pieces = [(x.piece, x.score) for x in model.pieces]
+    unused = [f"<unused_{i}>" for i in range(offset)]
     pieces[2:2] = [(name, 0.0) for name in unused]
     unknown = model.trainer_spec.unk_id
     backend = tokenizers.Tokenizer(models.Unigram(pieces, unknown + offset * (unknown > 1)))
