@@ -76,7 +76,7 @@ class Checkpoints:
         progress = json.loads((path / "progress" / "metadata").read_bytes())
         if progress["format_version"] > FORMAT_VERSION:
             raise UserError(f"{path} was written by a newer bigbird-jax. Upgrade to open it.")
-        here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        here = jax.device_put(0, jax.local_devices()[0]).sharding
         wanted = {
             name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here)
             for name, x in _by_name(like).items()
