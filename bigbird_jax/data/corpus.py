@@ -11,9 +11,9 @@ from tqdm import tqdm
 
 from bigbird_jax import files
 from bigbird_jax.config import DataConfig
-from bigbird_jax.config.schema import SPLITS
+from bigbird_jax.config.schema import SPLITS, EvalConfig
 from bigbird_jax.data import cache
-from bigbird_jax.data.documents import Document, SkipCount, Skipped, Source, words
+from bigbird_jax.data.documents import Document, SkipCount, Skipped, Source, sample, words
 from bigbird_jax.data.sources import open_source
 
 READING = ("source", "article_field", "summary_field", "id_field", "encoding")
@@ -32,6 +32,10 @@ class Corpus:
         facts = cache.StoredList(path, "facts", json.loads)[0]
         self.notes: list[str] = facts["notes"]
         self.train_digest: str = facts["train_digest"]
+
+    def scored(self, config: EvalConfig) -> Iterator[Document]:
+        """The documents that a run summarizes, which the plan fingerprints beforehand."""
+        return sample(self.splits[config.split], config.num_examples, config.seed)
 
 
 def load_corpus(config: DataConfig, cache_folder: Path) -> Corpus:

@@ -11,7 +11,6 @@ from bigbird_jax.attention import attend
 from bigbird_jax.config import Architecture, RunConfig, StudyConfig, arm_config
 from bigbird_jax.config.arms import shared_config
 from bigbird_jax.data.corpus import Corpus, digest, load_corpus
-from bigbird_jax.data.documents import sample
 from bigbird_jax.data.tokens import training_examples
 from bigbird_jax.errors import UserError
 from bigbird_jax.models.layers import Side
@@ -42,9 +41,7 @@ def plan(
         cache_folder = Path(config.data.cache_dir or workdir / "cache").expanduser().resolve()
         corpus = corpus_of(config.data, cache_folder)
         notes += corpus.notes + _check_data(config, corpus)
-        scored = functools.partial(
-            sample, corpus.splits[config.eval.split], config.eval.num_examples, config.eval.seed
-        )
+        scored = functools.partial(corpus.scored, config.eval)
         if unreadable := sum(not rouge.can_read(document.summary) for document in scored()):
             notes += [
                 f"Warning: ROUGE sees only a-z and 0-9, and cannot read {unreadable} references."

@@ -100,10 +100,11 @@ def settle(run: Run, on_code_change: OnCodeChange) -> None:
     folder, code = run.folder, fingerprint(run.config)
     stored, provenance = _stored(folder), {"code": code, "reused_code": False}
     _check_own_folders([(run, stored)], on_code_change)
-    if stored and _edits(stored, code) and on_code_change == "rerun":
+    is_edited = bool(stored and _edits(stored, code))
+    if is_edited and on_code_change == "rerun":
         folder.set_aside(training_too=True)
     elif stored:
-        provenance["reused_code"] = stored["reused_code"] or bool(_edits(stored, code))
+        provenance["reused_code"] = stored["reused_code"] or is_edited
         if _is_outdated(run, stored):
             folder.set_aside()
     if not folder.has_work():

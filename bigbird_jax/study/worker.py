@@ -15,7 +15,6 @@ from bigbird_jax.config import RunConfig
 from bigbird_jax.config.fields import flatten
 from bigbird_jax.config.loading import run_config
 from bigbird_jax.data.corpus import Corpus
-from bigbird_jax.data.documents import sample
 from bigbird_jax.errors import TrainingDiverged, UserError
 from bigbird_jax.monitor import Monitor
 from bigbird_jax.study import environment, evaluation
@@ -45,10 +44,8 @@ def execute(folder: RunFolder, config: RunConfig, corpus: Corpus) -> None:
         fitted = system.fit(corpus)
         if fitted.changed:
             folder.set_aside()
-        scored = sample(
-            corpus.splits[config.eval.split], config.eval.num_examples, config.eval.seed
-        )
-        predictions = evaluation.predict(system, list(scored), folder, context)
+        scored = list(corpus.scored(config.eval))
+        predictions = evaluation.predict(system, scored, folder, context)
         result = {
             "arm": folder.arm,
             "seed": folder.seed,
