@@ -172,7 +172,8 @@ def _load_run(folder: Path) -> _Loaded:
     if config.system != "transformer" or not (folder / "checkpoints").is_dir():
         raise UserError(f"The run {folder} has no checkpoint to summarize with.")
     card = ModelCard.load(folder)
-    like = jax.eval_shape(lambda: initial_state(config.train, card.spec(config, seed).init()))
+    spec = card.spec(config, seed)
+    like = jax.eval_shape(lambda: initial_state(config.train, spec.init(), spec.precision))
     if (restored := Checkpoints(folder / "checkpoints").restore(like, mend=False)) is None:
         raise UserError(f"The run {folder} has no checkpoint to summarize with.")
     if (step := int(restored[0].step)) < config.train.steps:

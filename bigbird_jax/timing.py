@@ -12,6 +12,8 @@ from typing import Any
 
 import jax
 
+from bigbird_jax import files
+
 QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 
 
@@ -23,9 +25,15 @@ class Span:
 
 
 class Clock:
-    """A run's one timer. What `compiled` functions spend compiling counts in no span."""
+    """A run's one timer. What `compiled` functions spend compiling counts in no span.
 
-    def __init__(self, quick_compile: bool = False) -> None:
+    Clocks that are given the same `turns` file never have a span open at the same time, except
+    while they compile. The wait for a turn counts nowhere.
+    """
+
+    def __init__(self, quick_compile: bool = False, turns: Path | None = None) -> None:
+        self._turns, self._turn = turns, contextlib.ExitStack()
+        self._depth, self._uncounted = 0, 0.0
         self.seconds = {"train_seconds": 0.0, "data_seconds": 0.0, "compile_seconds": 0.0}
         self._earlier_peaks: dict[str, float] = {}
         self._compiler_options = _known(QUICK_COMPILE) if quick_compile else {}
@@ -33,9 +41,17 @@ class Clock:
     @contextlib.contextmanager
     def measure(self, total: str | None = None) -> Iterator[Span]:
         """Times a block, which must wait for its results, and adds it to the named total."""
-        span, start, compiling = Span(), time.perf_counter(), self.seconds["compile_seconds"]
-        yield span
-        span.seconds = time.perf_counter() - start - (self.seconds["compile_seconds"] - compiling)
+        if not self._depth:
+            self._take_turn()
+        self._depth += 1
+        span, start = Span(), time.perf_counter() - self._uncounted
+        try:
+            yield span
+            span.seconds = time.perf_counter() - self._uncounted - start
+        finally:
+            self._depth -= 1
+            if not self._depth:
+                self._turn.close()
         if total is not None:
             self.seconds[total] += span.seconds
 
@@ -49,9 +65,13 @@ class Clock:
             if shapes not in programs:
                 # Work still queued on the device would otherwise finish on compilation's time.
                 jax.block_until_ready(arguments)
+                self._turn.close()
                 start = time.perf_counter()
                 programs[shapes] = jitted.lower(*arguments).compile(self._compiler_options)
                 self.seconds["compile_seconds"] += time.perf_counter() - start
+                if self._depth:
+                    self._take_turn()
+                self._uncounted += time.perf_counter() - start
             return programs[shapes](*arguments)
 
         return call
@@ -65,6 +85,10 @@ class Clock:
         """Goes on from an earlier process's `costs`."""
         self._earlier_peaks = costs
         self.seconds = {name: total + costs[name] for name, total in self.seconds.items()}
+
+    def _take_turn(self) -> None:
+        if self._turns is not None:
+            self._turn.enter_context(files.locked(self._turns, wait=True))
 
 
 def _peak_memory() -> dict[str, int]:

@@ -28,5 +28,5 @@ def get_config() -> ConfigDict:
         steps=150, learning_rate=1e-2, log_every=10, checkpoint_every=75, eval_every=75
     )
     config.decode.update(min_length=8, max_length=32)
-    config.eval.num_examples = 4
+    config.eval.update(num_examples=4, timing_papers=0)
     return config

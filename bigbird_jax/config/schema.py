@@ -77,6 +77,11 @@ class ModelConfig:
     calibration_examples: int = setting(
         8, "Training documents used to convert softmax layers to AFT.", at_least=1
     )
+    precision: str = setting(
+        "float32",
+        "Of matrix products. Weights, norms and softmax stay in float32.",
+        choices=("float32", "bfloat16", "float16"),
+    )
     architecture: Architecture = field(default_factory=Architecture)
 
 
@@ -93,6 +98,8 @@ class AttentionConfig:
     num_window: int = setting(3, "Blocks in the window; odd.", at_least=1)
     num_global: int = setting(2, "Blocks that see, and are seen by, all.", at_least=0)
     num_extra: int = setting(3, "Blocks that the selector picks for each row.", at_least=0)
+    remainder: bool = setting(False, "Let each unselected block stand in as one key.")
+    fused: bool = setting(True, "Use a GPU's fused attention kernels, where they apply.")
     rounds: int = setting(3, "Rounds of Bayesian optimisation.", at_least=1)
     acquisition: str = setting(
         "ucb", "How the Bayesian selector ranks blocks.", choices=("ucb", "ei", "thompson", "mean")
@@ -157,6 +164,13 @@ class EvalConfig:
     split: str = setting("test", "Tune on validation, and report on test.", choices=SPLITS)
     num_examples: int = setting(32, "Size of the sample; 0 for the whole split.", at_least=0)
     seed: int = setting(0, "Draws the sample, which all runs share.", at_least=0)
+    timing_papers: int = setting(
+        3, "Papers that are also timed at several lengths; 0 for none.", at_least=0
+    )
+    timing_lengths: int = setting(
+        4, "Those lengths: data.max_input_length, its half, and so on.", at_least=2
+    )
+    timing_tokens: int = setting(32, "The fixed length of those papers' summaries.", at_least=1)
 
 
 @dataclass(frozen=True)
@@ -168,6 +182,9 @@ class RunConfig:
     )
     lead_sentences: int = setting(6, "The N of Lead-N.", at_least=1)
     quick_compile: bool = setting(False, "Compile sooner and run slower: not for timings.")
+    take_turns: bool = setting(
+        False, "Runs that share a work folder and a host take turns at whatever is timed."
+    )
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     attention: AttentionConfig = field(default_factory=AttentionConfig)

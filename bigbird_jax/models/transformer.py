@@ -32,6 +32,7 @@ class ModelSpec:
     max_source_length: int
     max_target_length: int
     seed: int = 0
+    precision: str = "float32"
 
     @property
     def encoder(self) -> Side:

@@ -9,6 +9,7 @@ from bigbird_jax.data.documents import Document
 from bigbird_jax.study.run_folder import RunFolder
 from bigbird_jax.systems.base import RunContext, System
 from bigbird_jax.text import rouge
+from bigbird_jax.text.redundancy import against_article
 
 
 def predict(
@@ -27,6 +28,7 @@ def predict(
                 "prediction": summary.text,
                 "seconds": span.seconds,
                 **summary.details,
+                **against_article(document.article, summary.text),
                 "loss": None if loss is None else loss.nats / loss.tokens,
                 "loss_tokens": None if loss is None else loss.tokens,
                 **rouge.rouge(document.summary, summary.text),
@@ -35,6 +37,12 @@ def predict(
             predictions.append(prediction)
             bar.update()
     return predictions
+
+
+def length_trial(system: System, documents: Sequence[Document], count: int) -> list[dict[str, Any]]:
+    """Timings of the longest documents at several lengths, since most are cut to just one."""
+    longest = sorted(documents, key=lambda document: -len(document.article))[:count]
+    return [{"id": x.id, **timing} for x in longest for timing in system.time_at_lengths(x.article)]
 
 
 def aggregate(predictions: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from bigbird_jax.text import rouge
 COLUMNS = (
     *("arm", "seed", "status", "split", "num_examples"),
     *rouge.NAMES,
-    *("eval_loss", "perplexity", "steps", "parameters"),
+    *("eval_loss", "perplexity", "steps", "parameters", "attention_path"),
     *("train_seconds", "data_seconds", "compile_seconds", "seconds_per_summary"),
     *("peak_memory_bytes", "peak_device_memory_bytes", "from_other_code", "error"),
 )

@@ -17,7 +17,7 @@ from bigbird_jax.study.run_folder import RunFolder, stored_runs
 # These change when a run reports and saves, or where files lie, and never what it computes.
 HARMLESS = (
     *("train.log_every", "train.checkpoint_every", "train.eval_every", "train.eval_examples"),
-    *("data.cache_dir", "data.tfds_dir"),
+    *("data.cache_dir", "data.tfds_dir", "take_turns"),
 )
 # These change the scores, and leave the weights as they are.
 SCORING = ("decode.", "eval.", "lead_sentences", "scored documents")

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import os
+import platform
 import sys
 import threading
 import traceback
@@ -39,13 +40,17 @@ def execute(folder: RunFolder, config: RunConfig, corpus: Corpus) -> None:
     with contextlib.closing(monitor):
         settings = flatten(dataclasses.asdict(config))
         monitor.hparams({"arm": folder.arm, "seed": folder.seed, **settings})
-        context = RunContext(config, folder.seed, folder.path, Clock(config.quick_compile), monitor)
+        turns = folder.workdir / f".turns-{platform.node()}" if config.take_turns else None
+        clock = Clock(config.quick_compile, turns)
+        context = RunContext(config, folder.seed, folder.path, clock, monitor)
         system = SYSTEMS[config.system](context)
         fitted = system.fit(corpus)
         if fitted.changed:
             folder.set_aside()
         scored = list(corpus.scored(config.eval))
         predictions = evaluation.predict(system, scored, folder, context)
+        # Before the trial of lengths, whose further programs are no cost of the run.
+        costs = clock.costs()
         result = {
             "arm": folder.arm,
             "seed": folder.seed,
@@ -54,7 +59,9 @@ def execute(folder: RunFolder, config: RunConfig, corpus: Corpus) -> None:
             **evaluation.aggregate(predictions),
             "steps": fitted.steps,
             "parameters": fitted.parameters,
-            **{name: cost or None for name, cost in context.clock.costs().items()},
+            "attention_path": fitted.attention_path,
+            **{name: cost or None for name, cost in costs.items()},
+            "length_trial": evaluation.length_trial(system, scored, config.eval.timing_papers),
             "environment": environment.describe(),
         }
         _show(monitor, result, predictions)

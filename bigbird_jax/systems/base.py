@@ -29,6 +29,8 @@ class Fitted(NamedTuple):
     parameters: int | None = None
     changed: bool = False
     """Whether it learned anything just now, which outdates any predictions in the folder."""
+    attention_path: str | None = None
+    """How the encoder's attention is computed here: "portable", or a fused kernel's name."""
 
 
 class Summary(NamedTuple):
@@ -56,3 +58,6 @@ class System(Protocol):
 
     def loss(self, document: Document) -> Loss | None:
         """None for a system that gives no probabilities."""
+
+    def time_at_lengths(self, article: str) -> list[dict[str, Any]]:
+        """Timings of the article cut to several lengths, with the output's length fixed."""

@@ -1,5 +1,7 @@
 """Lead-N: the article's first sentences, a floor to place the other arms by."""
 
+from typing import Any
+
 from bigbird_jax.data.corpus import Corpus
 from bigbird_jax.data.documents import Document
 from bigbird_jax.systems.base import Fitted, RunContext, Summary
@@ -20,3 +22,6 @@ class Lead:
 
     def loss(self, document: Document) -> None:
         return None
+
+    def time_at_lengths(self, article: str) -> list[dict[str, Any]]:
+        return []

@@ -1,6 +1,7 @@
 """An encoder-decoder in use: from an article to its summary, or to its reference's loss."""
 
 import dataclasses
+import functools
 import json
 import math
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from bigbird_jax import files
-from bigbird_jax.config import Architecture, RunConfig
+from bigbird_jax.config import Architecture, DecodeConfig, RunConfig
 from bigbird_jax.data.batches import Batch, make_batch
 from bigbird_jax.data.documents import Document
 from bigbird_jax.data.tokens import Example, tokenize
@@ -25,6 +26,7 @@ from bigbird_jax.timing import Clock
 from bigbird_jax.training.step import summed_loss
 
 FORMAT_VERSION = 1
+SHORTEST_TIMED = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +67,7 @@ class ModelCard:
     def spec(self, config: RunConfig, seed: int) -> ModelSpec:
         """The model under a run's attention and lengths."""
         lengths = config.data.max_input_length, config.data.max_target_length
-        return ModelSpec(self.shape, config.attention, *lengths, seed)
+        return ModelSpec(self.shape, config.attention, *lengths, seed, config.model.precision)
 
 
 class Predictor:
@@ -82,9 +84,13 @@ class Predictor:
         )
         # Three programs, so that the encoder is compiled once for summaries and losses alike.
         self._encode = clock.compiled(self._memory_and_picks)
-        self._search = clock.compiled(self._best_tokens)
+        self._search = clock.compiled(functools.partial(self._best_tokens, config.decode))
+        count = config.eval.timing_tokens
+        fixed = dataclasses.replace(config.decode, min_length=count, max_length=count)
+        self._search_fixed = clock.compiled(functools.partial(self._best_tokens, fixed))
         self._score = clock.compiled(self._summed_loss)
         self._last_encoded: tuple[bytes, Array] | None = None
+        self._timed_lengths: set[int] = set()
 
     def use(self, params: Params) -> None:
         """Sets the weights."""
@@ -119,6 +125,35 @@ class Predictor:
         }
         return Summary(tokenizer.decode(ids).strip(), details)
 
+    def time_at_lengths(self, example: Example) -> list[dict[str, Any]]:
+        """Seconds to encode and to decode, at each length of the trial that the source fills."""
+        timings = []
+        for halvings in reversed(range(self.config.eval.timing_lengths)):
+            length = -(-self.config.data.max_input_length // 2**halvings)
+            if not SHORTEST_TIMED <= length <= len(example.source):
+                continue
+            source, mask = self.batch([example], length)[:2]
+            # A program's first call also pays for its memory, so the second is the one kept.
+            for _ in range(1 if length in self._timed_lengths else 2):
+                with self._clock.measure() as encoding:
+                    memory = self._encode(self.params, source, mask)[0].block_until_ready()
+                with self._clock.measure() as decoding:
+                    self._search_fixed(self.params, memory, mask).block_until_ready()
+            self._timed_lengths.add(length)
+            timings.append(
+                {
+                    "input_tokens": length,
+                    "output_tokens": self.config.eval.timing_tokens,
+                    "encode_seconds": encoding.seconds,
+                    "decode_seconds": decoding.seconds,
+                }
+            )
+        return timings
+
+    def attention_path(self) -> str:
+        """How the encoder's attention is computed on this device."""
+        return "portable"
+
     def loss(self, document: Document) -> Loss:
         """The cross-entropy of the document's reference."""
         batch = self.batch([self.tokenize(document.article, document.summary)])
@@ -141,8 +176,10 @@ class Predictor:
         memory, trace = self.spec.bind(params).encode(source, mask)
         return memory, trace.extra
 
-    def _best_tokens(self, params: Params, memory: Array, mask: Array) -> Array:
-        decode, tokenizer = self.config.decode, self.card.tokenizer
+    def _best_tokens(
+        self, decode: DecodeConfig, params: Params, memory: Array, mask: Array
+    ) -> Array:
+        tokenizer = self.card.tokenizer
         step, cache = self.spec.bind(params).start_decoding(
             memory, mask, decode.beams, decode.max_length
         )

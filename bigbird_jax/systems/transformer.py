@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -79,7 +80,8 @@ class TransformerSystem:
         )
         predictor.use(trainer.train(state).params)
         self._draw_graph(max(examples[:32], key=lambda example: len(example.source)))
-        return Fitted(config.train.steps, sum(x.size for x in predictor.params.values()), changed)
+        size = sum(x.size for x in predictor.params.values())
+        return Fitted(config.train.steps, size, changed, predictor.attention_path())
 
     def summarize(self, article: str) -> Summary:
         return self._predictor.summarize(self._predictor.tokenize(article))
@@ -87,12 +89,15 @@ class TransformerSystem:
     def loss(self, document: Document) -> Loss:
         return self._predictor.loss(document)
 
+    def time_at_lengths(self, article: str) -> list[dict[str, Any]]:
+        return self._predictor.time_at_lengths(self._predictor.tokenize(article))
+
     def _start(
         self, checkpoints: Checkpoints, pretrained: Pretrained | None, examples: Sequence[Example]
     ) -> tuple[TrainState, bool]:
         """The state to train from, and whether it is a new one."""
         config, spec, clock = self._config, self._predictor.spec, self._clock
-        begin = functools.partial(initial_state, config.train)
+        begin = functools.partial(initial_state, config.train, precision=spec.precision)
         if restored := checkpoints.restore(jax.eval_shape(lambda: begin(spec.init()))):
             clock.resume(restored[1])
             return restored[0], False

@@ -11,6 +11,7 @@ from bigbird_jax.config import TrainConfig
 from bigbird_jax.data.batches import Batch
 from bigbird_jax.models.layers import Dropout
 from bigbird_jax.models.transformer import ModelSpec, Params
+from bigbird_jax.training import loss_scale
 from bigbird_jax.training.optimizer import learning_rate, make_optimizer
 
 
@@ -22,9 +23,12 @@ class TrainState(NamedTuple):
     optimizer: Any
 
 
-def initial_state(config: TrainConfig, params: Params) -> TrainState:
+def initial_state(config: TrainConfig, params: Params, precision: str = "float32") -> TrainState:
     """The state before the first step."""
-    return TrainState(jnp.int32(0), params, make_optimizer(config).init(params))
+    optimizer: Any = make_optimizer(config).init(params)
+    if precision == "float16":
+        optimizer = loss_scale.start(optimizer)
+    return TrainState(jnp.int32(0), params, optimizer)
 
 
 def summed_loss(logits_BxTxV: Array, batch: Batch, smoothing: float = 0) -> Array:
@@ -42,6 +46,8 @@ def train_step(
     """One update from batch_size * accumulate documents. Jit it with the state donated."""
     num_tokens = batch.target_mask_BxT.sum()
     dropout = Dropout(config.dropout, jax.random.key(spec.seed + 2)).fork(state.step)
+    is_scaled = isinstance(state.optimizer, loss_scale.Scaled)
+    scale = state.optimizer.scale if is_scaled else 1
 
     # Each part is divided by the whole batch's tokens, so the parts add up to its mean exactly.
     @jax.value_and_grad
@@ -51,7 +57,7 @@ def train_step(
         logits, _ = model.decode(
             memory, mask, part.previous_BxT, dropout.fork(number), config.remat
         )
-        return summed_loss(logits, part, config.label_smoothing) / num_tokens
+        return summed_loss(logits, part, config.label_smoothing) * (scale / num_tokens)
 
     if config.accumulate == 1:
         loss, grads = share(state.params, batch, 0)
@@ -62,11 +68,21 @@ def train_step(
             (jnp.zeros(()), optax.tree.zeros_like(state.params)),
             (parts, jnp.arange(config.accumulate)),
         )
-    updates, optimizer = make_optimizer(config).update(grads, state.optimizer, state.params)
+    loss, grads = optax.tree.scale(1 / scale, (loss, grads))
+    optimizer = state.optimizer.inner if is_scaled else state.optimizer
+    updates, optimizer = make_optimizer(config).update(grads, optimizer, state.params)
     metrics = {
         "loss": loss,
         "gradient_norm": optax.tree.norm(grads),
         "learning_rate": learning_rate(config, state.step),
     }
     params: Any = optax.apply_updates(state.params, updates)
+    if is_scaled:
+        # Gradients that overflow with no scale left to give up are a divergence, and are reported.
+        skipped = ~jnp.isfinite(metrics["gradient_norm"]) & (scale > 1)
+        params, optimizer = loss_scale.settle(
+            state.optimizer, optimizer, state.params, params, skipped
+        )
+        metrics["gradient_norm"] = jnp.where(skipped, 0, metrics["gradient_norm"])
+        metrics |= {"loss_scale": scale, "skipped": skipped}
     return TrainState(state.step + 1, params, optimizer), metrics
