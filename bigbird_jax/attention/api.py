@@ -8,22 +8,29 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from bigbird_jax.attention import published, selectors
-from bigbird_jax.attention.bayes import PICKS, BayesSelector
+from bigbird_jax.attention import cudnn, published, selectors
+from bigbird_jax.attention.bayes import BayesSelector
 from bigbird_jax.attention.bias import Bias, FactorisedBias, NoBias, RelativeBias
 from bigbird_jax.attention.dense import attend_dense
-from bigbird_jax.attention.graph import BlockPattern, build_graph
-from bigbird_jax.attention.head import Head, to_blocks
-from bigbird_jax.attention.mixers import MIXERS, Mixer, aft
+from bigbird_jax.attention.graph import BlockPattern
+from bigbird_jax.attention.head import Head
+from bigbird_jax.attention.mixers import MIXERS, Mixer, aft, softmax
 from bigbird_jax.attention.selectors import Selector
-from bigbird_jax.attention.sparse import attend_sparse
+from bigbird_jax.attention.sparse import PICKS, attend_sparse
 from bigbird_jax.errors import UserError, suggest
 
 SELECTORS: dict[str, Selector | BayesSelector] = {
+    "none": selectors.none,
     "random": selectors.random,
+    "table": published.table,
+    "nearest": selectors.nearest,
+    "pooled": selectors.pooled,
+    "quest": selectors.quest,
+    "prior": selectors.prior,
     "bayes": BayesSelector(),
+    "oracle": selectors.oracle,
     "huggingface": published.huggingface,
     "huggingface_padded": published.huggingface_padded,
 }
@@ -53,16 +60,18 @@ def attend(
     scale: float | None = None,
     key: Array | None = None,
     layer: ArrayLike = 0,
+    remainder: bool = False,
+    fused: bool = True,
 ) -> Attention:
-    """Attention of any mixer over any graph, computed in float32 or wider.
+    """Attention of any mixer over any graph. Sums and softmax are in float32 or wider.
 
     Args:
         q: [batch, length, heads, head_dim].
         k: The shape of q, except that in cross-attention it has a length of its own.
         v: The shape of k.
         pattern: The block graph. None connects everything.
-        selector: Picks the pattern's extra blocks: "random", "bayes", "huggingface", a
-            `BayesSelector`, or a function or its import path.
+        selector: Picks the pattern's extra blocks: "random", "bayes", another name in
+            `SELECTORS`, a `BayesSelector`, or a function or its import path.
         mixer: "softmax", "aft", or a function or its import path.
         mask: [batch, length of k], True on real tokens. Padding is on the right.
         bias: A `RelativeBias` or a `FactorisedBias`.
@@ -72,6 +81,8 @@ def attend(
         scale: Multiplies q; head_dim ** -0.5 by default. AFT's q is a gate and is never scaled.
         key: Seeds the selector; `jax.random.key(0)` by default.
         layer: Folded into the key, so that each layer has random blocks of its own.
+        remainder: Lets each block that a row leaves out stand in as one key.
+        fused: On a GPU, sends softmax of 16-bit inputs through cuDNN. See `attention_path`.
     """
     mixer = find_mixer(mixer)
     _check_shapes(q, k, v, mask, bias)
@@ -80,6 +91,7 @@ def attend(
         raise ValueError("A block pattern applies only to bidirectional self-attention.")
     if cross and (causal or mixer is aft):
         raise ValueError("Causal attention and AFT need q and k from the same sequence.")
+    path = attention_path(q.dtype, q.shape[-1], pattern, selector, mixer, remainder, fused)
     return _attend(
         q,
         k,
@@ -94,7 +106,26 @@ def attend(
         mixer=mixer,
         causal=causal,
         cross=cross,
+        remainder=bool(remainder),
+        fused=q.dtype.name if path == "cudnn" else None,
     )
+
+
+def attention_path(
+    dtype: DTypeLike,
+    head_dim: int,
+    pattern: BlockPattern | None = None,
+    selector: str | Selector | BayesSelector = "random",
+    mixer: str | Mixer = "softmax",
+    remainder: bool = False,
+    fused: bool = True,
+) -> str:
+    """How `attend` computes such a call on the default device: "cudnn" or "portable"."""
+    suits = fused and find_mixer(mixer) is softmax
+    if pattern is not None:
+        suits &= pattern.block_size > 1 and not remainder
+        suits &= not published.breaks_rules(find_selector(selector))
+    return "cudnn" if suits and cudnn.usable(dtype, head_dim) else "portable"
 
 
 def attend_cached(
@@ -179,7 +210,10 @@ def _check_shapes(q: Array, k: Array, v: Array, mask: Any, bias: Bias | None) ->
         raise ValueError(f"The bias has {len(bias.v)} positions, too few for {k.shape[1]} tokens.")
 
 
-@functools.partial(jax.jit, static_argnames=("pattern", "selector", "mixer", "causal", "cross"))
+@functools.partial(
+    jax.jit,
+    static_argnames=("pattern", "selector", "mixer", "causal", "cross", "remainder", "fused"),
+)
 def _attend(
     q_BxLxHxD: Array,
     k_BxLxHxD: Array,
@@ -195,6 +229,8 @@ def _attend(
     mixer: Mixer,
     causal: bool,
     cross: bool,
+    remainder: bool,
+    fused: str | None,
 ) -> Attention:
     batch, length, num_heads, _ = q_BxLxHxD.shape
     dtype = jnp.promote_types(q_BxLxHxD.dtype, jnp.float32)
@@ -212,15 +248,23 @@ def _attend(
         own_bias = bias.head(index)
 
         def dense() -> Array:
-            return attend_dense(mixer, q, k, v, mask, own_bias, causal)[:length]
+            return attend_dense(mixer, q, k, v, mask, own_bias, causal, fused)[:length]
 
         def sparse(pattern: BlockPattern, extent_L: Array) -> tuple[Array, Array]:
-            qb, kb, vb, real, extent = (
-                to_blocks(x, pattern.block_size) for x in (q, k, v, mask, extent_L)
+            head = Head.of(
+                q,
+                k,
+                v,
+                mask,
+                extent_L,
+                pattern=pattern,
+                bias=own_bias,
+                layer=layer,
+                index=index,
+                key=keys_H[index],
+                mixer=mixer,
             )
-            graph = build_graph(pattern, extent.any(1))
-            head = Head(qb, kb, vb, real, own_bias, pattern, graph, layer, index, keys_H[index])
-            output, picks = attend_sparse(mixer, selector, head)
+            output, picks = attend_sparse(selector, head, remainder, fused)
             return output[:length], picks
 
         if pattern is None:

@@ -4,18 +4,36 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bigbird_jax.attention.bias import Bias, blocks_within
+from bigbird_jax.attention.bias import Bias, NoBias, blocks_within
 from bigbird_jax.attention.head import Blocks, to_blocks
-from bigbird_jax.attention.mixers import EMPTY, Mixer, Partial, aft, exp_bias, merge, stable_exp
+from bigbird_jax.attention.kernel import softmax_attention
+from bigbird_jax.attention.mixers import (
+    EMPTY,
+    Mixer,
+    Partial,
+    aft,
+    exp_bias,
+    merge,
+    softmax,
+    stable_exp,
+)
 
 QUERIES_AT_ONCE = 256
+QUERIES_ON_ACCELERATOR = 1024
 AFT_BLOCK = 64
 # A causal diagonal block costs block_size times as much as any other, so these are small.
 CAUSAL_AFT_BLOCK = 16
 
 
 def attend_dense(
-    mixer: Mixer, q_TxD: Array, k_SxD: Array, v_SxD: Array, mask_S: Array, bias: Bias, causal: bool
+    mixer: Mixer,
+    q_TxD: Array,
+    k_SxD: Array,
+    v_SxD: Array,
+    mask_S: Array,
+    bias: Bias,
+    causal: bool,
+    fused: str | None = None,
 ) -> Array:
     """The output for every query, and perhaps some rows of padding after them."""
     if mixer is aft:
@@ -23,7 +41,10 @@ def attend_dense(
         q, k, v, mask = (to_blocks(x, size) for x in (q_TxD, k_SxD, v_SxD, mask_S))
         return jax.lax.collapse(_dense_aft(Blocks(q, k, v, mask, bias), causal).output(), 0, 2)
 
-    num_chunks = -(-len(q_TxD) // QUERIES_AT_ONCE)
+    at_once = QUERIES_AT_ONCE if jax.default_backend() == "cpu" else QUERIES_ON_ACCELERATOR
+    # Without a bias, cuDNN holds nothing of the size of the logits.
+    whole = fused and isinstance(bias, NoBias) and not causal
+    num_chunks = 1 if whole else -(-len(q_TxD) // at_once)
     size = -(-len(q_TxD) // num_chunks)
 
     columns_1xM = jnp.arange(-(-len(k_SxD) // size))[None]
@@ -35,7 +56,11 @@ def attend_dense(
         # Whole tiles: XLA would fuse a strip's index arithmetic into exp, and not vectorise it.
         bias_TxMxS = bias.tiles(row[None], columns_1xM, size)[0].swapaxes(0, 1)
         bias_TxS = jax.lax.collapse(bias_TxMxS, 1)[:, : len(k_SxD)]
-        return mixer(chunk_TxD, k_SxD, v_SxD, bias_TxS, visible).output()
+        if mixer is not softmax:
+            return mixer(chunk_TxD, k_SxD, v_SxD, bias_TxS, visible).output()
+        bias_TxS = jnp.where(visible, bias_TxS, -jnp.inf).astype(k_SxD.dtype)
+        # cuDNN would take the bias of a lone query for a mask.
+        return softmax_attention(fused if size > 1 else None, chunk_TxD, k_SxD, v_SxD, bias_TxS)
 
     if num_chunks == 1:
         return attend_chunk(jnp.int32(0), q_TxD)

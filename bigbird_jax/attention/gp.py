@@ -1,65 +1,68 @@
 """A Gaussian process over the cells (i, j) of a block grid, solved in weight space.
 
-    y_ij = a_i + x_ij . w + c_j + noise,   w ~ N(0, I),   c_j ~ N(0, column_variance)
+    y_ij = x_ij . w + c_j + noise,   w ~ N(0, weight_variance I),   c_j ~ N(0, column_variance)
 
-The row offsets a_i have a flat prior, which comes to the same as centring each row on its
-observed cells. The system has F + N unknowns however many cells are observed.
+A cell lies in one column, so the c_j can be eliminated, and what is left has F unknowns. The cost
+is linear in the cells observed.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+# A GPU's default rounds float32 products to 10 bits, which can leave a Gram matrix indefinite.
+EXACT = jax.lax.Precision.HIGHEST
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """k(a, b) = weight_variance x_a . x_b + column_variance [same column] + noise [same cell]."""
+
+    weight_variance: float
+    column_variance: float
+    noise_variance: float
+
 
 class Posterior(NamedTuple):
-    """Of the noise-free function. A row with no observation is taken to have offset 0."""
+    """The weights given the observations, and each column's effect given the weights."""
 
-    mean_NxN: Array
-    variance_NxN: Array
+    w_F: Array
+    root_FxF: Array
+    """The weights' covariance is root' root."""
+    column_Nx_: Array
+    """For each column: the slopes of its effect in w, its effect at w = 0, and its variance."""
+    surprise: Array
+    """y' K^-1 y. Over the degrees of freedom, it is the likeliest factor on all three variances."""
+
+    def predict(self, x_RxMxF: Array, columns_RxM: Array) -> tuple[Array, Array]:
+        """The mean and the variance of the noise-free function at these cells."""
+        column = self.column_Nx_[columns_RxM]
+        x_RxMxF -= column[..., :-2]
+        spread_RxMxF = jnp.matmul(x_RxMxF, self.root_FxF.T, precision=EXACT)
+        mean_RxM = (x_RxMxF * self.w_F).sum(2) + column[..., -2]
+        return mean_RxM, (spread_RxMxF**2).sum(2) + column[..., -1]
 
 
-def posterior(
-    x_FxNxN: Array, y_NxN: Array, seen_NxN: Array, column_variance: float, noise_variance: float
-) -> Posterior:
-    """The posterior at every cell, given y at the cells that are `seen`."""
-    num_features, num_blocks, _ = x_FxNxN.shape
-    y_NxN = jnp.where(seen_NxN, y_NxN, 0)
-    seen_NxN = seen_NxN.astype(y_NxN.dtype)
-    count_Nx1 = jnp.maximum(seen_NxN.sum(1, keepdims=True), 1)
-    # Centred, the one-hot feature of column j is e_j - share_i in row i.
-    share_NxN = seen_NxN / count_Nx1
-    offset_Nx1 = (share_NxN * y_NxN).sum(1, keepdims=True)
-    y_NxN = seen_NxN * (y_NxN - offset_Nx1)
-    x_FxNxN = x_FxNxN - (share_NxN * x_FxNxN).sum(2, keepdims=True)
+def posterior(kernel: Kernel, xy_CxF: Array, column_C: Array, num_columns: int) -> Posterior:
+    """Given C cells, each as its features followed by its y. A cell of column -1 is not seen."""
+    xy_CxF = jnp.where(column_C[:, None] >= 0, xy_CxF, 0)
+    with_count = jnp.pad(xy_CxF, ((0, 0), (0, 1)), constant_values=1)
+    sums = jax.ops.segment_sum(with_count, column_C, num_columns)
+    shrink_Nx1 = 1 / (sums[:, -1:] + kernel.noise_variance / kernel.column_variance)
+    effect_NxF = sums[:, :-1] * shrink_Nx1
+    gram = jnp.matmul(xy_CxF.T, xy_CxF, precision=EXACT)
+    gram = (gram - jnp.matmul(sums[:, :-1].T, effect_NxF, precision=EXACT)) / kernel.noise_variance
 
-    seen_x_FxNxN = seen_NxN * x_FxNxN
-    cross_FxN = seen_x_FxNxN.sum(1)
-    gram = jnp.block(
-        [
-            [jnp.einsum("fij,gij->fg", seen_x_FxNxN, x_FxNxN), cross_FxN],
-            [cross_FxN.T, jnp.diag(seen_NxN.sum(0)) - seen_NxN.T @ share_NxN],
-        ]
+    identity_FxF = jnp.eye(len(gram) - 1, dtype=gram.dtype)
+    factor_FxF = jnp.linalg.cholesky(gram[:-1, :-1] + identity_FxF / kernel.weight_variance)
+    root_FxF = jax.scipy.linalg.solve_triangular(factor_FxF, identity_FxF, lower=True)
+    whitened_F = (root_FxF * gram[-1, :-1]).sum(1)
+    return Posterior(
+        (root_FxF * whitened_F[:, None]).sum(0),
+        root_FxF,
+        jnp.concatenate([effect_NxF, kernel.noise_variance * shrink_Nx1], axis=1),
+        gram[-1, -1] - (whitened_F**2).sum(),
     )
-    prior_precision = jnp.array([1] * num_features + [1 / column_variance] * num_blocks)
-    factor = jax.scipy.linalg.cho_factor(gram / noise_variance + jnp.diag(prior_precision))
-    covariance = jax.scipy.linalg.cho_solve(factor, jnp.eye(len(gram), dtype=gram.dtype))
-    evidence = jnp.concatenate([jnp.einsum("fij,ij->f", x_FxNxN, y_NxN), y_NxN.sum(0)])
-    w_F, c_N = jnp.split(covariance @ evidence / noise_variance, [num_features])
-
-    mean_NxN = offset_Nx1 + jnp.einsum("f,fij->ij", w_F, x_FxNxN) + c_N - (share_NxN @ c_N)[:, None]
-
-    ww_FxF = covariance[:num_features, :num_features]
-    wc_FxN = covariance[:num_features, num_features:]
-    cc_NxN = covariance[num_features:, num_features:]
-    wc_FxNxN = wc_FxN[:, None, :] - (wc_FxN @ share_NxN.T)[:, :, None]
-    shared_NxN = share_NxN @ cc_NxN
-    variance_NxN = (
-        (x_FxNxN * (jnp.einsum("fg,gij->fij", ww_FxF, x_FxNxN) + 2 * wc_FxNxN)).sum(0)
-        + jnp.diag(cc_NxN)
-        - 2 * shared_NxN
-        + (shared_NxN * share_NxN).sum(1, keepdims=True)
-        + noise_variance / count_Nx1
-    )
-    return Posterior(mean_NxN, jnp.maximum(variance_NxN, 0))

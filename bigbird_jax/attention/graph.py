@@ -76,7 +76,7 @@ def best_blocks(score_NxN: Array, open_NxN: Array, count: int) -> Array:
     """Each row's `count` open blocks of highest score. Ties go to the earlier block."""
     # A NaN or infinite score must not lose an open block its place to a closed one.
     score_NxN = jnp.where(open_NxN, jnp.nan_to_num(score_NxN.astype(jnp.float32)), -jnp.inf)
-    available = min(count, len(open_NxN))
+    available = min(count, open_NxN.shape[1])
     top_NxM, picks_NxM = jax.lax.top_k(score_NxN, available)
     picks_NxM = jnp.where(top_NxM > -jnp.inf, picks_NxM, -1)
     return jnp.pad(picks_NxM, ((0, 0), (0, count - available)), constant_values=-1)

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from bigbird_jax.attention.products import matmul, matmul_transposed
+
 # The log-scale of a sum over no keys. It is finite so that two empty sums merge without NaN.
 EMPTY = -1e30
 
@@ -35,6 +37,19 @@ class Partial(NamedTuple):
     def log_weight(self) -> Array:
         """The log of the keys' total weight: for softmax, the logits' log-sum-exp."""
         return jnp.maximum(jnp.log(self.denominator) + self.log_scale, EMPTY)
+
+
+class Weight(NamedTuple):
+    """The total weight of some of a row's keys: a `Partial` without its numerator."""
+
+    denominator: Array
+    log_scale: Array
+
+    def beside(self, other: "Weight") -> Array:
+        """This weight's share of the two together."""
+        top = jnp.maximum(self.log_scale, other.log_scale)
+        own, rest = (x.denominator * jnp.exp(x.log_scale - top) for x in (self, other))
+        return own / jnp.where(own > 0, own + rest, 1)
 
 
 # (q_TxD, k_SxD, v_SxD, bias, visible) -> Partial. `bias` broadcasts to [T, S]. `visible` is
@@ -73,8 +88,8 @@ def stable_exp(x: Array, visible: Array, axis: int) -> tuple[Array, Array]:
 
 def softmax(q_TxD: Array, k_SxD: Array, v_SxD: Array, bias: Array, visible: Array) -> Partial:
     """Vaswani et al. 2017, equation 1, for queries that are already scaled."""
-    weight_TxS, top_Tx1 = stable_exp(q_TxD @ k_SxD.T + bias, visible, axis=1)
-    return Partial(weight_TxS @ v_SxD, weight_TxS.sum(1, keepdims=True), top_Tx1)
+    weight_TxS, top_Tx1 = stable_exp(matmul_transposed(q_TxD, k_SxD) + bias, visible, axis=1)
+    return Partial(matmul(weight_TxS, v_SxD), weight_TxS.sum(1, keepdims=True), top_Tx1)
 
 
 def exp_bias(bias: Array) -> Array:
@@ -92,8 +107,8 @@ def aft(q_TxD: Array, k_SxD: Array, v_SxD: Array, bias: Array, visible: Array) -
     position_TxS = jnp.broadcast_to(exp_bias(bias), (bias.shape[0], k_SxD.shape[0]))
     if visible.shape[0] == 1:
         content_SxD, top_1xD = stable_exp(k_SxD, visible.T, axis=0)
-        numerator_TxD = position_TxS @ (content_SxD * v_SxD)
-        return Partial(gate_TxD * numerator_TxD, position_TxS @ content_SxD, top_1xD)
+        numerator_TxD = matmul(position_TxS, content_SxD * v_SxD)
+        return Partial(gate_TxD * numerator_TxD, matmul(position_TxS, content_SxD), top_1xD)
     # Each row needs a maximum of its own: one taken over keys it cannot see can underflow it.
     content_TxSxD, top_Tx1xD = stable_exp(k_SxD[None], visible[:, :, None], axis=1)
     weight_TxSxD = content_TxSxD * position_TxS[:, :, None]

@@ -1,5 +1,6 @@
 """What the Bayesian selector expects of each cell (i, j) before it attends there."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -7,43 +8,64 @@ import jax.numpy as jnp
 from jax import Array
 
 from bigbird_jax.attention.head import Head
-from bigbird_jax.attention.mixers import EMPTY, stable_exp
+from bigbird_jax.attention.mixers import EMPTY, Partial, aft, stable_exp
+from bigbird_jax.attention.products import matmul
 
 # Shares too small to matter count as this, so that they do not dominate the regression.
 SMALLEST_SHARE = 1e-13
+TINY = 1e-37
 
 
 class Prior(NamedTuple):
     """A prediction of the objective, up to a constant in each row, and the kernel's features."""
 
     mean_NxN: Array
-    features_NxN: list[Array]
+    """At every cell, or something quicker that ranks them nearly alike."""
+    at: Callable[[Array, Array], tuple[Array, list[Array]]]
+    """(rows_R, columns_RxM) -> the mean and the features at those cells."""
+
+
+def prior_for(head: Head, fixed: Partial) -> Prior:
+    """The mixer's prior, given each row's attention over its window and global blocks."""
+    return aft_prior(head, fixed.log_weight()) if head.mixer is aft else softmax_prior(head)
 
 
 def softmax_prior(head: Head) -> Prior:
     """The mean of a cell's logits plus their standard deviation, from the blocks' moments."""
-    q_NxD, k_NxD = head.mean(head.q), head.mean(head.k)
     count_N = jnp.maximum(head.mask.sum(1), 1)
+    q_NxD, k_NxD = (x.sum(1) / count_N[:, None] for x in (head.q, head.k))
+    tokens = jnp.maximum(head.mask.sum(), 1)
+    typical_q_D, typical_k_D = ((x * count_N[:, None]).sum(0) / tokens for x in (q_NxD, k_NxD))
     # What all keys share shifts a query's logits alike, and so moves no attention.
-    k_centred_NxD = k_NxD - head.k.sum((0, 1)) / jnp.maximum(head.mask.sum(), 1)
+    k_NxD, k_NxSxD = k_NxD - typical_k_D, jnp.where(head.mask[:, :, None], head.k - typical_k_D, 0)
 
-    def covariance(x_NxTxD: Array, mean_NxD: Array) -> Array:
-        x_NxTxD = jnp.where(head.mask[:, :, None], x_NxTxD - mean_NxD[:, None], 0)
-        return jax.lax.collapse(x_NxTxD.swapaxes(1, 2) @ x_NxTxD, 1) / count_N[:, None]
+    def second_moment(x_NxTxD: Array) -> Array:
+        x_NxDxT = x_NxTxD.swapaxes(1, 2) / count_N[:, None, None]
+        return jax.lax.collapse(matmul(x_NxDxT, x_NxTxD), 1)
 
-    def outer(x_NxD: Array) -> Array:
-        return jax.lax.collapse(x_NxD[:, :, None] * x_NxD[:, None, :], 1)
+    # The mean of (q . k)^2 over a cell is trace(E[q q'] E[k k']): one product for all cells.
+    score_NxN = q_NxD @ k_NxD.T
+    square_NxN = second_moment(head.q) @ second_moment(k_NxSxD).T
+    bias_NxN = head.pooled_bias()
 
-    q_covariance, k_covariance = covariance(head.q, q_NxD), covariance(head.k, k_NxD)
-    terms_NxN = [
-        outer(q_NxD) @ k_covariance.T,
-        q_covariance @ outer(k_centred_NxD).T,
-        q_covariance @ k_covariance.T,
-    ]
-    deviation_NxN = jnp.sqrt(jnp.maximum(sum(terms_NxN), 0))
-    pooled_NxN = q_NxD @ k_centred_NxD.T + head.pooled_bias()
-    mean_NxN = pooled_NxN + deviation_NxN + jnp.log(count_N)
-    return Prior(mean_NxN, [pooled_NxN, *terms_NxN, deviation_NxN])
+    # Moments miss a lone key that every query seeks. The typical query finds it.
+    weight_NxS, top_Nx1 = stable_exp((k_NxSxD * typical_q_D).sum(2), head.mask, axis=1)
+    appeal_N = (k_NxD * typical_q_D).sum(1)
+    peak_N = jnp.log(weight_NxS.sum(1) / count_N) + top_Nx1[:, 0] - appeal_N
+
+    def terms(score: Array, square: Array, bias: Array, count: Array) -> tuple[Array, list[Array]]:
+        variance = jnp.maximum(square - score**2, 0)
+        pooled, deviation = score + bias, jnp.sqrt(variance)
+        return pooled + deviation + jnp.log(count), [pooled, variance, deviation]
+
+    def at(rows_R: Array, columns_RxM: Array) -> tuple[Array, list[Array]]:
+        cells = rows_R[:, None], columns_RxM
+        mean_RxM, features = terms(
+            score_NxN[cells], square_NxN[cells], bias_NxN[cells], count_N[columns_RxM]
+        )
+        return mean_RxM, [*features, appeal_N[columns_RxM], peak_N[columns_RxM]]
+
+    return Prior(terms(score_NxN, square_NxN, bias_NxN, count_N)[0], at)
 
 
 def aft_prior(head: Head, fixed_NxTxD: Array) -> Prior:
@@ -53,7 +75,16 @@ def aft_prior(head: Head, fixed_NxTxD: Array) -> Prior:
     """
     content_NxSxD, top_Nx1xD = stable_exp(head.k, head.mask[:, :, None], axis=1)
     block_NxD = jnp.maximum(jnp.log(content_NxSxD.sum(1)) + top_Nx1xD[:, 0], EMPTY)
-    bias_NxN = head.pooled_bias()
-    share_NxNxD = jax.nn.sigmoid(block_NxD + bias_NxN[:, :, None] - head.mean(fixed_NxTxD)[:, None])
-    mean_NxN = jnp.log(jnp.maximum(share_NxNxD.mean(2), SMALLEST_SHARE))
-    return Prior(mean_NxN, [mean_NxN, bias_NxN])
+    bias_NxN, fixed_NxD = head.pooled_bias(), head.mean(fixed_NxTxD)
+
+    def at(rows_R: Array, columns_RxM: Array) -> tuple[Array, list[Array]]:
+        bias_RxM = bias_NxN[rows_R[:, None], columns_RxM]
+        odds_RxMxD = block_NxD[columns_RxM] + bias_RxM[:, :, None] - fixed_NxD[rows_R, None]
+        mean_RxM = jnp.log(jnp.maximum(jax.nn.sigmoid(odds_RxMxD).mean(2), SMALLEST_SHARE))
+        return mean_RxM, [mean_RxM, bias_RxM]
+
+    # Over all cells, the mean of the odds stands for the mean of the share: it is one product.
+    top_1xD = block_NxD.max(0, keepdims=True)
+    row_NxD, row_top_Nx1 = stable_exp(top_1xD - fixed_NxD, jnp.array(True), axis=1)
+    odds_NxN = row_NxD @ jnp.exp(block_NxD - top_1xD).T / block_NxD.shape[1]
+    return Prior(jnp.log(jnp.maximum(odds_NxN, TINY)) + row_top_Nx1 + bias_NxN, at)

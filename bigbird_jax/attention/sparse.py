@@ -1,50 +1,80 @@
 """Any mixer over the graph of window, global and extra blocks, for one head."""
 
+import dataclasses
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from bigbird_jax.attention import published
-from bigbird_jax.attention.bayes import PICKS, BayesSelector, attend_by_search
+from bigbird_jax.attention import published, rows, selectors
+from bigbird_jax.attention.bayes import BayesSelector, search
 from bigbird_jax.attention.graph import valid_picks
 from bigbird_jax.attention.head import Head
-from bigbird_jax.attention.mixers import Mixer
+from bigbird_jax.attention.mixers import merge
+from bigbird_jax.attention.remainder import attend_remainder
 from bigbird_jax.attention.selectors import Selector
+
+# Values with this name are kept for the backward pass, which therefore never selects again.
+PICKS = "picks"
 
 
 def attend_sparse(
-    mixer: Mixer, selector: Selector | BayesSelector, head: Head
+    selector: Selector | BayesSelector, head: Head, remainder: bool, fused: str | None
 ) -> tuple[Array, Array]:
     """The output, [N * block_size, D], and the picks, [N, num_extra]."""
-    graph = head.graph
+    graph, block_N = head.graph, jnp.arange(len(head.mask), dtype=jnp.int32)
+    inputs = {name: getattr(head, name) for name in ("q", "k", "v", "bias")}
+    constant = dataclasses.replace(head, **jax.lax.stop_gradient(inputs))
+    found = None
     if isinstance(selector, BayesSelector) and head.pattern.num_extra:
-        rows, global_rows, picks_NxM = attend_by_search(selector, mixer, head)
+        found = search(selector, constant)
+    picks_NxM = checkpoint_name(found.picks_NxM if found else select(selector, constant), PICKS)
+
+    extra_NxM = picks_NxM[:, :0] if selector is selectors.none else picks_NxM
+    columns_NxM = jnp.concatenate([graph.fixed_NxM, extra_NxM], axis=1)
+    if remainder:
+        rest = attend_remainder(head, picks_NxM)
+        output_NxTxD = merge(head.mix_rows(head.mixer, block_N, columns_NxM), rest).output()
     else:
-        block_N = jnp.arange(len(head.mask), dtype=jnp.int32)
-        picks_NxM = _select(selector, head)
-        columns_NxM = jnp.concatenate([graph.fixed_NxM, picks_NxM], axis=1)
-        rows = head.mix_rows(mixer, block_N, columns_NxM)
-        everything_MxN = jnp.tile(block_N, (len(graph.global_M), 1))
-        global_rows = head.mix_rows(mixer, graph.global_M, everything_MxN)
-    output_NxTxD = (
-        rows.output()
-        .at[graph.global_M]
-        .set(global_rows.output(), mode="drop", wrap_negative_indices=False, unique_indices=True)
+        output_NxTxD = rows.output(head, block_N, columns_NxM, fused)
+    global_MxTxD = rows.output(head, graph.global_M, None, fused)
+    if found and not fused:
+        # The search has attended already, so the lines above serve only for their derivative.
+        attended = merge(found.rows, rest) if remainder else found.rows
+        output_NxTxD = _known(attended.output(), output_NxTxD)
+        global_MxTxD = _known(found.global_rows.output(), global_MxTxD)
+    output_NxTxD = output_NxTxD.at[graph.global_M].set(
+        global_MxTxD, mode="drop", wrap_negative_indices=False, unique_indices=True
     )
     return jax.lax.collapse(output_NxTxD, 0, 2), picks_NxM
 
 
-def _select(selector: Selector | BayesSelector, head: Head) -> Array:
+def select(selector: Selector | BayesSelector, head: Head) -> Array:
+    """[N, num_extra]: the selector's picks, without those that break the graph's rules."""
     shape = (len(head.mask), head.pattern.num_extra)
-    if isinstance(selector, BayesSelector) or not head.pattern.num_extra:
+    if not head.pattern.num_extra:
         return jnp.zeros(shape, jnp.int32)
+    if isinstance(selector, BayesSelector):
+        return search(selector, head).picks_NxM
     picks_NxM = jnp.asarray(selector(head))
-    if selector in (published.huggingface, published.huggingface_padded):
+    if published.breaks_rules(selector):
         return picks_NxM
     if picks_NxM.shape != shape or not jnp.issubdtype(picks_NxM.dtype, jnp.integer):
         raise ValueError(
             f"A selector must return integers of shape [blocks, num_extra] = {shape}, not "
             f"{picks_NxM.dtype} of shape {picks_NxM.shape}. head.best(scores) makes them."
         )
-    return checkpoint_name(valid_picks(picks_NxM, head.graph.open_NxN), PICKS)
+    return valid_picks(picks_NxM, head.graph.open_NxN)
+
+
+@jax.custom_jvp
+def _known(value: Array, twin: Array) -> Array:
+    """`value`, with the derivative of `twin`, which equals it and so is never computed."""
+    return value
+
+
+@_known.defjvp
+def _known_jvp(inputs: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
+    return _known(*inputs), tangents[1]

@@ -91,20 +91,18 @@ def test_what_the_bayesian_selector_observes_changes_its_later_picks():
 
 def test_the_posterior_is_that_of_a_textbook_gp():
     rng, n = np.random.default_rng(0), 7
-    x, y = rng.normal(size=(3, n, n)), rng.normal(size=(n, n))
-    seen = (rng.random((n, n)) < 0.4) | np.eye(n, dtype=bool)
-    row, column = np.indices((n, n)).reshape(2, -1)
-    features, at = x.reshape(3, -1), seen.ravel()
-    # A huge same-row variance is the flat prior on each row's offset.
-    kernel = (
-        features.T @ features + 0.03 * (column == column[:, None]) + 1e6 * (row == row[:, None])
-    )
-    gain = np.linalg.solve(kernel[at][:, at] + 0.3 * np.eye(at.sum()), kernel[at]).T
-    got = gp.posterior(*map(jnp.asarray, (x, y, seen)), 0.03, 0.3)
-    np.testing.assert_allclose(got.mean_NxN.ravel(), gain @ y.ravel()[at], atol=1e-4)
-    np.testing.assert_allclose(
-        got.variance_NxN.ravel(), np.diag(kernel - gain @ kernel[at]), atol=1e-4
-    )
+    x, y = rng.normal(size=(n * n, 3)), rng.normal(size=n * n)
+    column = np.tile(np.arange(n), n)
+    seen = (rng.random(n * n) < 0.4) & (column != 2)
+    kernel = 0.5 * x @ x.T + 0.03 * (column == column[:, None])
+    noisy = kernel[seen][:, seen] + 0.3 * np.eye(seen.sum())
+    gain = np.linalg.solve(noisy, kernel[seen]).T
+    xy = np.column_stack([x, np.where(seen, y, np.nan)])
+    posterior = gp.posterior(gp.Kernel(0.5, 0.03, 0.3), xy, np.where(seen, column, -1), n)
+    mean, variance = posterior.predict(jnp.asarray(x).reshape(n, n, 3), column.reshape(n, n))
+    np.testing.assert_allclose(mean.ravel(), gain @ y[seen], atol=1e-4)
+    np.testing.assert_allclose(variance.ravel(), np.diag(kernel - gain @ kernel[seen]), atol=1e-5)
+    assert posterior.surprise == pytest.approx(y[seen] @ np.linalg.solve(noisy, y[seen]), 1e-4)
 
 
 def test_expected_improvement_is_the_integral():

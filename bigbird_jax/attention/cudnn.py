@@ -1,0 +1,119 @@
+"""cuDNN's fused attention as a form of `kernel.softmax_attention`, and the check that admits it.
+
+A bias of one row must hide only a run of last keys, and is passed as their number.
+"""
+
+import concurrent.futures
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.custom_batching import custom_vmap
+from jax.typing import DTypeLike
+
+from bigbird_jax.attention import reference
+
+# The tests put "xla" here, to run this file without a GPU.
+IMPLEMENTATION: Literal["xla", "cudnn"] = "cudnn"
+# cuDNN refuses some lengths, and takes every multiple of this.
+ALIGNMENT = 16
+# Of the largest value. A 16-bit type's rounding stays under a fifth of it.
+TOLERANCE = 0.05
+
+
+def usable(dtype: DTypeLike, head_dim: int) -> bool:
+    """Whether inputs of this type and size can go through cuDNN on the default device."""
+    name = jnp.dtype(dtype).name
+    suits = name in ("bfloat16", "float16") and head_dim % 8 == 0 and head_dim <= 128
+    return suits and jax.default_backend() == "gpu" and _passes_check(name, head_dim)
+
+
+def forward(dtype: str) -> Callable[..., Array]:
+    """(q, k, v, bias) -> output."""
+    return _stacked(functools.partial(_attend, dtype))
+
+
+def backward(dtype: str) -> Callable[..., tuple[Array, ...]]:
+    """(q, k, v, bias, d_output) -> the four gradients."""
+    return _stacked(lambda *x: jax.vjp(functools.partial(_attend, dtype), *x[:4])[1](x[4]))
+
+
+def _attend(dtype: str, q_GxTxD: Array, k_GxSxD: Array, v_GxSxD: Array, bias: Array) -> Array:
+    def aligned(x: Array) -> Array:
+        return jnp.pad(x.astype(dtype), ((0, 0), (0, -x.shape[1] % ALIGNMENT), (0, 0)))
+
+    q, k, v = map(aligned, (q_GxTxD, k_GxSxD, v_GxSxD))
+    fused = functools.partial(jax.nn.dot_product_attention, scale=1, implementation=IMPLEMENTATION)
+    if bias.shape[1] == 1:
+        output = fused(
+            *(x[:, :, None] for x in (q, k, v)),
+            query_seq_lengths=jnp.full(len(q), q.shape[1], jnp.int32),
+            key_value_seq_lengths=jnp.maximum((bias[:, 0] > -jnp.inf).sum(1, dtype=jnp.int32), 1),
+        )[:, :, 0]
+    else:
+        # The problems become the heads of one example, the shape whose bias gets a gradient.
+        hidden = float(jnp.finfo(dtype).min) / 2
+        padding = ((0, 0), (0, 0), (0, -bias.shape[2] % ALIGNMENT))
+        bias = aligned(jnp.pad(jnp.maximum(bias, hidden), padding, constant_values=hidden))
+        output = fused(*(x.swapaxes(0, 1)[None] for x in (q, k, v)), bias[None])[0].swapaxes(0, 1)
+    return output[:, : q_GxTxD.shape[1]].astype(q_GxTxD.dtype)
+
+
+def _stacked(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` of [G, ., .] arrays for any leading axes, those of `vmap` included."""
+
+    @custom_vmap
+    def call(*arrays: Array) -> Any:
+        results = function(*(x.reshape(-1, *x.shape[-2:]) for x in arrays))
+        return jax.tree.map(lambda x: x.reshape(*arrays[0].shape[:-2], *x.shape[1:]), results)
+
+    @call.def_vmap
+    def _(size: int, is_batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
+        pairs = zip(arrays, is_batched, strict=True)
+        results = call(*(x if batched else jax.lax.broadcast(x, [size]) for x, batched in pairs))
+        return results, jax.tree.map(lambda _: True, results)
+
+    return call
+
+
+@functools.cache
+def _passes_check(dtype: str, head_dim: int) -> bool:
+    # The caller may be tracing, and another thread is outside its trace.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        problem = thread.submit(_compare_with_reference, dtype, head_dim).exception()
+    if problem is not None:
+        warnings.warn(
+            f"cuDNN's attention failed its check, so the portable path runs instead: {problem}",
+            stacklevel=2,
+        )
+    return problem is None
+
+
+def _compare_with_reference(dtype: str, head_dim: int) -> None:
+    """Values and gradients, with a bias and without, at a length that needs aligning."""
+    rng, length, real = np.random.default_rng(0), 75, 61
+    q, k, v, d_output = rng.normal(size=(4, 3, length, head_dim)).astype(np.float32)
+    q *= head_dim**-0.5
+    sees_S = np.arange(length) < real
+
+    def plain(q: Array, k: Array, v: Array, w: Array) -> Array:
+        q, k, v = (x.swapaxes(0, 1)[None] for x in (q * head_dim**0.5, k, v))
+        return reference.softmax(q, k, v, w, sees_S[None, None, None])[0].swapaxes(0, 1)
+
+    def both(w: Array) -> Any:
+        output, pull_back = jax.vjp(plain, q, k, v, w)
+        bias = jnp.where(sees_S, w, -jnp.inf)
+        got = forward(dtype)(q, k, v, bias), *backward(dtype)(q, k, v, bias, d_output)
+        # A bias of one row is a mask, which has no gradient.
+        return list(zip(got, (output, *pull_back(d_output)), strict=True))[: 4 + (w.shape[1] > 1)]
+
+    biases = rng.normal(size=(3, length, length)), np.zeros((3, 1, length))
+    pairs = jax.jit(lambda a, b: both(a) + both(b))(*(w.astype(np.float32) for w in biases))
+    for got, wanted in jax.device_get(pairs):
+        if not (error := abs(got - wanted).max() / abs(wanted).max()) <= TOLERANCE:
+            raise ArithmeticError(f"it is {error:.0%} away from the reference")
