@@ -4,9 +4,10 @@ Names end in their shapes: B batch, L length, H heads, D head size, N blocks, M 
 one row, T query tokens, S key tokens, F features.
 """
 
-from bigbird_jax.attention.api import Attention, attend, attend_cached
+from bigbird_jax.attention.api import Attention, attend
 from bigbird_jax.attention.bayes import BayesSelector
 from bigbird_jax.attention.bias import FactorisedBias, RelativeBias
+from bigbird_jax.attention.cached import attend_cached
 from bigbird_jax.attention.graph import BlockPattern
 from bigbird_jax.attention.head import Head
 from bigbird_jax.attention.mixers import Partial

@@ -1,4 +1,4 @@
-"""The entry points: `attend` for whole sequences, and `attend_cached` for one decoding step."""
+"""The entry point for whole sequences: `attend`."""
 
 import functools
 import pkgutil
@@ -94,37 +94,6 @@ def attend(
         mixer=mixer,
         causal=causal,
         cross=cross,
-    )
-
-
-def attend_cached(
-    q_BxTxHxD: Array,
-    k_BxHxDxS: Array,
-    v_BxHxSxD: Array,
-    visible_BxS: Array,
-    *,
-    position: ArrayLike = 0,
-    mixer: str | Mixer = "softmax",
-    bias: Bias | None = None,
-    scale: float | None = None,
-) -> Array:
-    """[B, T, H, D]: T queries, all at `position`, over a cache.
-
-    The keys are stored transposed, as q @ k.T reads them, or each token would copy them all.
-    """
-    mix = find_mixer(mixer)
-    _, num_heads, num_keys, head_dim = v_BxHxSxD.shape
-    bias_ = NoBias() if bias is None else bias
-    bias_Hx1xS = jax.vmap(lambda h: bias_.head(h).strip(jnp.asarray(position), 1, num_keys))(
-        jnp.arange(num_heads)
-    )
-    over_heads = jax.vmap(lambda *args: mix(*args).output(), (1, 0, 0, 0, None), out_axes=1)
-    return jax.vmap(over_heads, (0, 0, 0, None, 0))(
-        q_BxTxHxD * _query_scale(mix, scale, head_dim),
-        k_BxHxDxS.swapaxes(2, 3),
-        v_BxHxSxD,
-        bias_Hx1xS,
-        visible_BxS[:, None],
     )
 
 

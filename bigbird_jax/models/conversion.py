@@ -21,7 +21,10 @@ def convert(
     """The arm's weights. Only AFT layers change, using the tokens of a few training documents."""
     softmax = stretch_positions(spec, softmax)
     converted = dict(softmax)
-    original = dataclasses.replace(spec, attention=AttentionConfig()).bind(softmax)
+    # In float32, so that runs in every precision start from the same weights.
+    original = dataclasses.replace(spec, attention=AttentionConfig(), precision="float32").bind(
+        softmax
+    )
     memory_BxSxE, encoder = original.encode(source_BxS, source_mask_BxS)
     _, decoder = original.decode(memory_BxSxE, source_mask_BxS, previous_BxT)
     for name, side, trace, mask_BxL in (

@@ -13,6 +13,7 @@ from jax import Array
 from bigbird_jax.attention import BayesSelector, BlockPattern, attend, attend_cached
 from bigbird_jax.attention.bias import Bias
 from bigbird_jax.config import Architecture, AttentionConfig
+from bigbird_jax.models.linear import Linear
 from bigbird_jax.models.positions import ConvBias, PairBias
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -31,6 +32,7 @@ class Side:
     max_length: int
     seed: int
     """Of the random blocks, which are the same in training and evaluation."""
+    precision: str = "float32"
 
     @property
     def aft_form(self) -> str | None:
@@ -88,14 +90,6 @@ class Trace(NamedTuple):
     extra: Array
 
 
-def linear(
-    shape: Architecture, rows: int, columns: int, rngs: nnx.Rngs, gain: float = 1
-) -> nnx.Linear:
-    """A linear layer that multiplies the variance of its input by `gain`."""
-    init = nnx.initializers.variance_scaling(gain, "fan_in", "uniform")
-    return nnx.Linear(rows, columns, use_bias=shape.use_bias, kernel_init=init, rngs=rngs)
-
-
 def norm(shape: Architecture, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
     """The architecture's normalisation."""
     if shape.norm == "rms":
@@ -108,7 +102,9 @@ def norm(shape: Architecture, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
 class Projections(nnx.Module):
     """The four matrices of an attention sublayer."""
 
-    def __init__(self, shape: Architecture, rngs: nnx.Rngs, scalar_keys: bool = False) -> None:
+    def __init__(
+        self, shape: Architecture, precision: str, rngs: nnx.Rngs, scalar_keys: bool = False
+    ) -> None:
         self.num_heads, self.head_dim = shape.num_heads, shape.head_dim
         self.scale = shape.head_dim**-0.5 if shape.scale_queries else 1.0
         if shape.bias_free_attention:
@@ -116,12 +112,13 @@ class Projections(nnx.Module):
         inner = shape.num_heads * shape.head_dim
         # Where the logits are not scaled, the queries start out smaller instead, as T5's do.
         gain = 1 if shape.scale_queries else 1 / shape.head_dim
-        self.query = linear(shape, shape.width, inner, rngs, gain)
-        self.key = linear(shape, shape.width, shape.num_heads if scalar_keys else inner, rngs)
-        self.value = linear(shape, shape.width, inner, rngs)
-        self.out = linear(shape, inner, shape.width, rngs)
+        keys = shape.num_heads if scalar_keys else inner
+        self.query = Linear(shape, (shape.width, inner), precision, rngs, gain)
+        self.key = Linear(shape, (shape.width, keys), precision, rngs)
+        self.value = Linear(shape, (shape.width, inner), precision, rngs)
+        self.out = Linear(shape, (inner, shape.width), precision, rngs, wide=True)
 
-    def heads(self, projection: nnx.Linear, x_BxLxE: Array) -> Array:
+    def heads(self, projection: Linear, x_BxLxE: Array) -> Array:
         """[B, L, H, D]. A scalar key is repeated over its head's channels."""
         y = projection(x_BxLxE).reshape(*x_BxLxE.shape[:2], self.num_heads, -1)
         return jnp.broadcast_to(y, (*y.shape[:3], self.head_dim))
@@ -145,7 +142,7 @@ class SelfAttention(Projections):
     """The side's mixer over the side's graph."""
 
     def __init__(self, shape: Architecture, side: Side, rngs: nnx.Rngs) -> None:
-        super().__init__(shape, rngs, scalar_keys=side.aft_form == "conv")
+        super().__init__(shape, side.precision, rngs, scalar_keys=side.aft_form == "conv")
         self.side = side
         rank, window = side.attention.aft_rank, side.attention.aft_window
         own: PairBias | ConvBias | None = None
@@ -216,11 +213,12 @@ class CrossAttention(Projections):
 class FeedForward(nnx.Module):
     """Two linear layers around an activation, which a third may gate (Shazeer 2020)."""
 
-    def __init__(self, shape: Architecture, rngs: nnx.Rngs) -> None:
+    def __init__(self, shape: Architecture, precision: str, rngs: nnx.Rngs) -> None:
         self.activation = shape.activation
-        self.hidden = linear(shape, shape.width, shape.mlp_width, rngs)
-        self.gate = linear(shape, shape.width, shape.mlp_width, rngs) if shape.gated_mlp else None
-        self.out = linear(shape, shape.mlp_width, shape.width, rngs)
+        size = shape.width, shape.mlp_width
+        self.hidden = Linear(shape, size, precision, rngs)
+        self.gate = Linear(shape, size, precision, rngs) if shape.gated_mlp else None
+        self.out = Linear(shape, size[::-1], precision, rngs, wide=True)
 
     def __call__(self, x_BxLxE: Array, dropout: Dropout = NO_DROPOUT) -> Array:
         hidden = ACTIVATIONS[self.activation](self.hidden(x_BxLxE))
@@ -250,9 +248,9 @@ class Layer(nnx.Module):
         self.attention = SelfAttention(shape, side, rngs)
         self.attention_residual = Residual(shape, rngs)
         if side.causal:
-            self.cross = CrossAttention(shape, rngs)
+            self.cross = CrossAttention(shape, side.precision, rngs)
             self.cross_residual = Residual(shape, rngs)
-        self.mlp = FeedForward(shape, rngs)
+        self.mlp = FeedForward(shape, side.precision, rngs)
         self.mlp_residual = Residual(shape, rngs)
 
     def __call__(

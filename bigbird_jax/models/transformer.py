@@ -14,6 +14,7 @@ from jax import Array
 from bigbird_jax.attention.bias import Bias
 from bigbird_jax.config import Architecture, AttentionConfig
 from bigbird_jax.models.layers import NO_DROPOUT, Dropout, KeyValues, Layer, Side, Trace, norm
+from bigbird_jax.models.linear import cast_kernels, wide_product
 from bigbird_jax.models.positions import BucketedBias, sinusoids
 
 # Arrays under names such as "encoder/layers/mlp/out/kernel". Layers are stacked on a first axis.
@@ -37,14 +38,14 @@ class ModelSpec:
     @property
     def encoder(self) -> Side:
         """The encoder's attention."""
-        return Side(self.attention, False, self.max_source_length, self.seed)
+        return Side(self.attention, False, self.max_source_length, self.seed, self.precision)
 
     @property
     def decoder(self) -> Side:
         """The decoder's attention, which is always dense."""
         mixer = "softmax" if self.attention.softmax_decoder else self.attention.mixer
         attention = dataclasses.replace(self.attention, mixer=mixer, graph="dense")
-        return Side(attention, True, self.max_target_length, self.seed)
+        return Side(attention, True, self.max_target_length, self.seed, self.precision)
 
     def init(self) -> Params:
         """Fresh weights. Those that two arms both have, in the same shape, are equal."""
@@ -122,6 +123,7 @@ class Transformer(nnx.Module):
 
     def __init__(self, spec: ModelSpec, rngs: nnx.Rngs) -> None:
         self.shape = shape = spec.shape
+        self.precision = spec.precision
         size, small = (shape.vocab_size, shape.width), shape.width**-0.5
         # Whatever is scaled later, vectors and logits both start with a variance near 1.
         tied_bare = shape.tie_embeddings and not shape.scale_logits
@@ -158,7 +160,7 @@ class Transformer(nnx.Module):
             self.embedding[...][previous_BxT], jnp.arange(previous_BxT.shape[1])
         )
         x_BxTxE, trace = self.decoder(x_BxTxE, memory_BxSxE, mask_BxS, dropout.fork(1), remat)
-        return self._logits(x_BxTxE), trace
+        return self._logits(x_BxTxE, self._output()), trace
 
     def start_decoding(
         self, memory_BxSxE: Array, mask_BxS: Array, beams: int, length: int
@@ -169,8 +171,10 @@ class Transformer(nnx.Module):
             jax.tree.map(operator.itemgetter(index), self.decoder.layers)
             for index in range(self.decoder.depth)
         ]
+        for layer in layers:
+            cast_kernels(layer)
         memories = [layer.cross.key_values(memory_BxSxE) for layer in layers]
-        bias = self.decoder.bias()
+        bias, output_VxE = self.decoder.bias(), self._output()
 
         def step(
             token_BxK: Array, position: Array, cache: list[KeyValues]
@@ -180,15 +184,18 @@ class Transformer(nnx.Module):
             for layer, past, memory in zip(layers, cache, memories, strict=True):
                 x_BxKxE, past = layer.step(x_BxKxE, past, memory, mask_BxS, bias, position)
                 updated.append(past)
-            return self._logits(self.decoder.finish(x_BxKxE)), updated
+            return self._logits(self.decoder.finish(x_BxKxE), output_VxE), updated
 
         size = (len(mask_BxS) * beams, self.shape.num_heads, length, self.shape.head_dim)
-        empty = jnp.zeros(size, memory_BxSxE.dtype)
+        empty = jnp.zeros(size, self.precision)
         return step, [KeyValues(empty.swapaxes(2, 3), empty) for _ in layers]
 
-    def _logits(self, x_BxLxE: Array) -> Array:
+    def _output(self) -> Array:
+        output_VxE = self.embedding if self.shape.tie_embeddings else self.output
+        return output_VxE[...].astype(self.precision)
+
+    def _logits(self, x_BxLxE: Array, output_VxE: Array) -> Array:
         if self.shape.scale_logits:
             x_BxLxE *= self.shape.width**-0.5
-        output_VxE = (self.embedding if self.shape.tie_embeddings else self.output)[...]
-        logits_BxLxV = jnp.einsum("ble,ve->blv", x_BxLxE, output_VxE)
+        logits_BxLxV = wide_product(x_BxLxE.astype(self.precision), output_VxE, 1)
         return logits_BxLxV + self.logit_bias[...] if self.shape.logit_bias else logits_BxLxV

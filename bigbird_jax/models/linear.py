@@ -1,0 +1,61 @@
+"""Matrix products in the model's precision, over weights that stay in float32."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from bigbird_jax.config import Architecture
+
+
+class Linear(nnx.Linear):
+    """A linear layer that multiplies the variance of its input by `gain`.
+
+    A `wide` one returns float32. Those that write to the residual stream are, since T5's values
+    there lie beyond float16's range.
+    """
+
+    def __init__(
+        self,
+        shape: Architecture,
+        size: tuple[int, int],
+        precision: str,
+        rngs: nnx.Rngs,
+        gain: float = 1,
+        wide: bool = False,
+    ) -> None:
+        init = nnx.initializers.variance_scaling(gain, "fan_in", "uniform")
+        super().__init__(
+            *size, use_bias=shape.use_bias, dtype=precision, kernel_init=init, rngs=rngs
+        )
+        self.wide = wide
+
+    def __call__(self, x: Array, out_sharding: None = None) -> Array:
+        x, kernel = x.astype(self.dtype), self.kernel[...].astype(self.dtype)
+        y = wide_product(x, kernel, 0) if self.wide else x @ kernel
+        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+
+def cast_kernels(module: nnx.Module) -> None:
+    """Stores each kernel in its layer's precision, so that a loop need not cast it every time."""
+    for _, layer in nnx.iter_modules(module):
+        if isinstance(layer, Linear):
+            layer.kernel = nnx.Param(layer.kernel[...].astype(layer.dtype))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def wide_product(x: Array, matrix: Array, axis: int) -> Array:
+    """In float32: the last axis of x, contracted with an axis of a matrix of the same type."""
+    return jnp.tensordot(x, matrix, (-1, axis), preferred_element_type=jnp.float32)
+
+
+@wide_product.defjvp
+def _narrow_tangent(
+    axis: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    # JAX's own rule would meet a float32 cotangent, and run both backward products in float32.
+    (x, matrix), (dx, dmatrix) = primals, tangents
+    tangent = jnp.tensordot(dx, matrix, (-1, axis)) + jnp.tensordot(x, dmatrix, (-1, axis))
+    return wide_product(x, matrix, axis), tangent.astype(jnp.float32)
