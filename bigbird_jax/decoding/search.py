@@ -10,7 +10,8 @@ from jax import Array
 from bigbird_jax.config import DecodeConfig
 from bigbird_jax.decoding.constraints import Marks, constrain
 
-# (token_BxK, position, cache) -> (logits_BxKxV, cache). Each array of a cache has B * K rows.
+# (token_BxK, position, cache) -> (logits_BxKxV, cache). Each array of a cache has B * K rows,
+# which beam search reorders, unless the cache has a cheaper `follow(parent_rows, position)`.
 Step = Callable[[Array, Array, Any], tuple[Array, Any]]
 
 
@@ -87,7 +88,7 @@ def _beam_search(
             length,
             tokens_BxCxT[row_Bx1, kept_BxK],
             log_prob_BxK,
-            jax.tree.map(lambda x: x[parent_rows], cache),
+            _follow(cache, parent_rows, position),
             jnp.where(better_Bx1, winner_BxT, state.best_BxT),
             finished_BxK,
             state.going_B & _is_worth_going_on(log_prob_BxK[:, 0], finished_BxK, length, config),
@@ -100,6 +101,12 @@ def _beam_search(
         jnp.int32(0), tokens_BxKxT, log_prob_BxK, cache, tokens_BxKxT[:, 0], nothing_BxK, going_B
     )
     return jax.lax.while_loop(lambda state: state.going_B.any(), extend, start).best_BxT
+
+
+def _follow(cache: Any, parent_rows: Array, position: Array) -> Any:
+    if hasattr(cache, "follow"):
+        return cache.follow(parent_rows, position)
+    return jax.tree.map(lambda x: x[parent_rows], cache)
 
 
 def _is_worth_going_on(

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from bigbird_jax.attention import BayesSelector, BlockPattern, attend, attend_cached
+from bigbird_jax.attention import BayesSelector, BlockPattern, attend
 from bigbird_jax.attention.bias import Bias
+from bigbird_jax.attention.cached import Memory, Past, attend_memory, attend_past
 from bigbird_jax.config import Architecture, AttentionConfig
 from bigbird_jax.models.linear import Linear
 from bigbird_jax.models.positions import ConvBias, PairBias
+from bigbird_jax.panels import Panels
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
@@ -76,13 +78,6 @@ class Dropout(NamedTuple):
 NO_DROPOUT = Dropout()
 
 
-class KeyValues(NamedTuple):
-    """Projected keys and values, laid out head by head for decoding."""
-
-    k_BxHxDxL: Array
-    v_BxHxLxD: Array
-
-
 class Trace(NamedTuple):
     """What a layer's self-attention read and chose. Unused, it costs nothing under jit."""
 
@@ -128,11 +123,6 @@ class Projections(nnx.Module):
         k, v = self.heads(self.key, x_BxSxE), self.heads(self.value, x_BxSxE)
         return self.heads(self.query, x_BxTxE), k, v
 
-    def key_values(self, x_BxLxE: Array) -> KeyValues:
-        """What a cache holds of these tokens."""
-        k, v = self.heads(self.key, x_BxLxE), self.heads(self.value, x_BxLxE)
-        return KeyValues(k.transpose(0, 2, 3, 1), v.swapaxes(1, 2))
-
     def join(self, y_BxLxHxD: Array) -> Array:
         """[B, L, E]: the heads' outputs, projected back."""
         return self.out(jax.lax.collapse(y_BxLxHxD, 2))
@@ -172,26 +162,19 @@ class SelfAttention(Projections):
         return self.join(result.output), Trace(x_BxLxE, result.extra)
 
     def step(
-        self, x_Bx1xE: Array, cache: KeyValues, shared: Bias | None, position: Array
-    ) -> tuple[Array, KeyValues]:
-        """One more token, at `position`, over the tokens before it and itself."""
-        new, write = self.key_values(x_Bx1xE), jax.lax.dynamic_update_slice_in_dim
-        cache = KeyValues(
-            write(cache.k_BxHxDxL, new.k_BxHxDxL, position, axis=3),
-            write(cache.v_BxHxLxD, new.v_BxHxLxD, position, axis=2),
-        )
-        batch, _, length, _ = cache.v_BxHxLxD.shape
-        y = attend_cached(
-            self.heads(self.query, x_Bx1xE),
-            cache.k_BxHxDxL,
-            cache.v_BxHxLxD,
-            jnp.broadcast_to(jnp.arange(length) <= position, (batch, length)),
-            position=position,
+        self, x_BxKxE: Array, past: Past, origin_BxKxL: Array, shared: Bias | None, position: Array
+    ) -> tuple[Array, Past]:
+        """One more token of each beam, at `position`, over the tokens before it and itself."""
+        y, past = attend_past(
+            *self.qkv(x_BxKxE, x_BxKxE),
+            past,
+            origin_BxKxL,
+            position,
             mixer=self.side.attention.mixer,
             bias=self._bias(shared),
             scale=self.scale,
         )
-        return self.join(y), cache
+        return self.join(y), past
 
     def _bias(self, shared: Bias | None) -> Bias | None:
         return shared if self.positions is None else self.positions()
@@ -204,10 +187,14 @@ class CrossAttention(Projections):
         q, k, v = self.qkv(x_BxTxE, memory_BxSxE)
         return self.join(attend(q, k, v, mask=mask_BxS, cross=True, scale=self.scale).output)
 
-    def step(self, x_BxKxE: Array, memory: KeyValues, mask_BxS: Array) -> Array:
+    def remember(self, memory_BxSxE: Array, mask_BxS: Array, beams: int) -> Memory:
+        """What `step` reads."""
+        k, v = (self.heads(x, memory_BxSxE).swapaxes(1, 2) for x in (self.key, self.value))
+        return Memory(Panels.of(k.swapaxes(2, 3), beams), v, mask_BxS)
+
+    def step(self, x_BxKxE: Array, memory: Memory) -> Array:
         """One token of each beam. The beams are queries of one memory, which is never copied."""
-        q = self.heads(self.query, x_BxKxE)
-        return self.join(attend_cached(q, *memory, mask_BxS, scale=self.scale))
+        return self.join(attend_memory(self.heads(self.query, x_BxKxE), memory, self.scale))
 
 
 class FeedForward(nnx.Module):
@@ -275,17 +262,18 @@ class Layer(nnx.Module):
     def step(
         self,
         x_BxKxE: Array,
-        cache: KeyValues,
-        memory: KeyValues,
-        source_mask_BxS: Array,
+        past: Past,
+        origin_BxKxL: Array,
+        memory: Memory,
         bias: Bias | None,
         position: Array,
-    ) -> tuple[Array, KeyValues]:
-        """The decoder layer on one token of each beam. The cache has a row for each beam."""
+    ) -> tuple[Array, Past]:
+        """The decoder layer on one token of each beam."""
         x = x_BxKxE
-        rows = self.attention_residual.read(x).reshape(-1, 1, x.shape[2])
-        y, cache = self.attention.step(rows, cache, bias, position)
-        x = self.attention_residual.write(x, y.reshape(x.shape))
-        y = self.cross.step(self.cross_residual.read(x), memory, source_mask_BxS)
+        y, past = self.attention.step(
+            self.attention_residual.read(x), past, origin_BxKxL, bias, position
+        )
+        x = self.attention_residual.write(x, y)
+        y = self.cross.step(self.cross_residual.read(x), memory)
         x = self.cross_residual.write(x, y)
-        return self.mlp_residual.write(x, self.mlp(self.mlp_residual.read(x))), cache
+        return self.mlp_residual.write(x, self.mlp(self.mlp_residual.read(x))), past

@@ -8,6 +8,7 @@ from flax import nnx
 from jax import Array
 
 from bigbird_jax.config import Architecture
+from bigbird_jax.panels import Panels
 
 
 class Linear(nnx.Linear):
@@ -33,16 +34,20 @@ class Linear(nnx.Linear):
         self.wide = wide
 
     def __call__(self, x: Array, out_sharding: None = None) -> Array:
-        x, kernel = x.astype(self.dtype), self.kernel[...].astype(self.dtype)
-        y = wide_product(x, kernel, 0) if self.wide else x @ kernel
+        if isinstance(self.kernel, Panels):
+            y = self.kernel.after(jax.lax.collapse(x, 0, -1)).reshape(*x.shape[:-1], -1)
+            y = y if self.wide else y.astype(self.dtype)
+        else:
+            x, kernel = x.astype(self.dtype), self.kernel[...].astype(self.dtype)
+            y = wide_product(x, kernel, 0) if self.wide else x @ kernel
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
-def cast_kernels(module: nnx.Module) -> None:
-    """Stores each kernel in its layer's precision, so that a loop need not cast it every time."""
-    for _, layer in nnx.iter_modules(module):
+def prepare_kernels(module: nnx.Module, rows: int) -> None:
+    """Casts and lays out each kernel for products with so many rows, once for a whole loop."""
+    for _, layer in list(nnx.iter_modules(module)):
         if isinstance(layer, Linear):
-            layer.kernel = nnx.Param(layer.kernel[...].astype(layer.dtype))
+            layer.kernel = nnx.data(Panels.of(layer.kernel[...].astype(layer.dtype), rows))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +12,33 @@ from flax import nnx, traverse_util
 from jax import Array
 
 from bigbird_jax.attention.bias import Bias
+from bigbird_jax.attention.cached import Past, empty_past
 from bigbird_jax.config import Architecture, AttentionConfig
-from bigbird_jax.models.layers import NO_DROPOUT, Dropout, KeyValues, Layer, Side, Trace, norm
-from bigbird_jax.models.linear import cast_kernels, wide_product
+from bigbird_jax.models.layers import NO_DROPOUT, Dropout, Layer, Side, Trace, norm
+from bigbird_jax.models.linear import prepare_kernels, wide_product
 from bigbird_jax.models.positions import BucketedBias, sinusoids
+from bigbird_jax.panels import times_transposed
 
 # Arrays under names such as "encoder/layers/mlp/out/kernel". Layers are stacked on a first axis.
 Params = dict[str, Any]
 
+
+class Cache(NamedTuple):
+    """The decoder's keys and values so far."""
+
+    layers: list[Past]
+    origin_BxKxL: Array
+    """For each beam, the beam that wrote each of its tokens."""
+
+    def follow(self, parent_rows: Array, position: Array) -> "Cache":
+        """The cache of beams that go on from these of the B * K rows, after `position`."""
+        own = self.origin_BxKxL
+        parents = jax.lax.collapse(own, 0, 2)[parent_rows].reshape(own.shape)
+        return Cache(self.layers, jnp.where(jnp.arange(own.shape[2]) <= position, parents, own))
+
+
 # (token_BxK, position, cache) -> (logits_BxKxV, cache)
-Step = Callable[[Array, Array, list[KeyValues]], tuple[Array, list[KeyValues]]]
+Step = Callable[[Array, Array, Cache], tuple[Array, Cache]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,42 +177,44 @@ class Transformer(nnx.Module):
             self.embedding[...][previous_BxT], jnp.arange(previous_BxT.shape[1])
         )
         x_BxTxE, trace = self.decoder(x_BxTxE, memory_BxSxE, mask_BxS, dropout.fork(1), remat)
-        return self._logits(x_BxTxE, self._output()), trace
+        return self._logits(x_BxTxE, lambda x: wide_product(x, self._output(), 1)), trace
 
     def start_decoding(
         self, memory_BxSxE: Array, mask_BxS: Array, beams: int, length: int
-    ) -> tuple[Step, list[KeyValues]]:
-        """A function that decodes one token of each beam, and its empty cache of B * K rows."""
+    ) -> tuple[Step, Cache]:
+        """A function that decodes one token of each beam, and its empty cache."""
         # Unstacked here, once: a scan would copy every layer's weights for every token.
         layers = [
             jax.tree.map(operator.itemgetter(index), self.decoder.layers)
             for index in range(self.decoder.depth)
         ]
+        memories = [layer.cross.remember(memory_BxSxE, mask_BxS, beams) for layer in layers]
+        rows = len(mask_BxS) * beams
         for layer in layers:
-            cast_kernels(layer)
-        memories = [layer.cross.key_values(memory_BxSxE) for layer in layers]
-        bias, output_VxE = self.decoder.bias(), self._output()
+            prepare_kernels(layer, rows)
+        bias, project = self.decoder.bias(), times_transposed(self._output(), rows)
 
-        def step(
-            token_BxK: Array, position: Array, cache: list[KeyValues]
-        ) -> tuple[Array, list[KeyValues]]:
+        def step(token_BxK: Array, position: Array, cache: Cache) -> tuple[Array, Cache]:
             x_BxKxE = self.decoder.embed(self.embedding[...][token_BxK], position[None])
             updated = []
-            for layer, past, memory in zip(layers, cache, memories, strict=True):
-                x_BxKxE, past = layer.step(x_BxKxE, past, memory, mask_BxS, bias, position)
+            for layer, past, memory in zip(layers, cache.layers, memories, strict=True):
+                x_BxKxE, past = layer.step(
+                    x_BxKxE, past, cache.origin_BxKxL, memory, bias, position
+                )
                 updated.append(past)
-            return self._logits(self.decoder.finish(x_BxKxE), output_VxE), updated
+            logits = self._logits(self.decoder.finish(x_BxKxE).reshape(rows, -1), project)
+            return logits.reshape(*token_BxK.shape, -1), Cache(updated, cache.origin_BxKxL)
 
-        size = (len(mask_BxS) * beams, self.shape.num_heads, length, self.shape.head_dim)
-        empty = jnp.zeros(size, self.precision)
-        return step, [KeyValues(empty.swapaxes(2, 3), empty) for _ in layers]
+        size = (len(mask_BxS), beams, self.shape.num_heads, self.shape.head_dim)
+        empty = empty_past(size, length, layers[0].attention.side.attention.mixer, self.precision)
+        return step, Cache([empty] * len(layers), jnp.indices((*size[:2], length))[1])
 
     def _output(self) -> Array:
         output_VxE = self.embedding if self.shape.tie_embeddings else self.output
         return output_VxE[...].astype(self.precision)
 
-    def _logits(self, x_BxLxE: Array, output_VxE: Array) -> Array:
+    def _logits(self, x: Array, project: Callable[[Array], Array]) -> Array:
         if self.shape.scale_logits:
-            x_BxLxE *= self.shape.width**-0.5
-        logits_BxLxV = wide_product(x_BxLxE.astype(self.precision), output_VxE, 1)
-        return logits_BxLxV + self.logit_bias[...] if self.shape.logit_bias else logits_BxLxV
+            x *= self.shape.width**-0.5
+        logits = project(x.astype(self.precision))
+        return logits + self.logit_bias[...] if self.shape.logit_bias else logits

@@ -116,7 +116,7 @@ def test_decoding_keeps_a_16_bit_cache_and_casts_no_weight_for_each_token(precis
         step, cache = model.start_decoding(memory, batch.source_mask_BxS, 1, 20)
         arguments = batch.previous_BxT[:, :1], jnp.int32(0), cache
         assert memory.dtype == jnp.float32
-        assert {x.dtype.name for pair in cache for x in pair} == {precision}
+        assert {x.dtype.name for pair in cache.layers for x in pair} == {precision}
         for equation in equations(jax.make_jaxpr(step)(*arguments).jaxpr):
             if equation.primitive.name == "convert_element_type":
                 assert equation.invars[0].aval.shape not in kernels
