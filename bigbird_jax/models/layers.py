@@ -10,10 +10,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from bigbird_jax.attention import BayesSelector, BlockPattern, attend, attend_cached
+from bigbird_jax.attention import BayesSelector, BlockPattern, attend
+from bigbird_jax.attention.api import attention_path
 from bigbird_jax.attention.bias import Bias
+from bigbird_jax.attention.cached import Memory, Past, attend_memory, attend_past
 from bigbird_jax.config import Architecture, AttentionConfig
+from bigbird_jax.models.linear import Linear
 from bigbird_jax.models.positions import ConvBias, PairBias
+from bigbird_jax.panels import Panels
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
@@ -31,6 +35,7 @@ class Side:
     max_length: int
     seed: int
     """Of the random blocks, which are the same in training and evaluation."""
+    precision: str = "float32"
 
     @property
     def aft_form(self) -> str | None:
@@ -51,6 +56,13 @@ class Side:
         if self.attention.graph == "bayes":
             return BayesSelector(self.attention.rounds, self.attention.acquisition)
         return "random" if self.pattern is None else self.attention.graph
+
+    def path(self, head_dim: int) -> str:
+        """How its attention is computed on the default device."""
+        a = self.attention
+        return attention_path(
+            self.precision, head_dim, self.pattern, self.selector, a.mixer, a.remainder, a.fused
+        )
 
 
 class Dropout(NamedTuple):
@@ -74,26 +86,11 @@ class Dropout(NamedTuple):
 NO_DROPOUT = Dropout()
 
 
-class KeyValues(NamedTuple):
-    """Projected keys and values, laid out head by head for decoding."""
-
-    k_BxHxDxL: Array
-    v_BxHxLxD: Array
-
-
 class Trace(NamedTuple):
     """What a layer's self-attention read and chose. Unused, it costs nothing under jit."""
 
     input_BxLxE: Array
     extra: Array
-
-
-def linear(
-    shape: Architecture, rows: int, columns: int, rngs: nnx.Rngs, gain: float = 1
-) -> nnx.Linear:
-    """A linear layer that multiplies the variance of its input by `gain`."""
-    init = nnx.initializers.variance_scaling(gain, "fan_in", "uniform")
-    return nnx.Linear(rows, columns, use_bias=shape.use_bias, kernel_init=init, rngs=rngs)
 
 
 def norm(shape: Architecture, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
@@ -108,7 +105,9 @@ def norm(shape: Architecture, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
 class Projections(nnx.Module):
     """The four matrices of an attention sublayer."""
 
-    def __init__(self, shape: Architecture, rngs: nnx.Rngs, scalar_keys: bool = False) -> None:
+    def __init__(
+        self, shape: Architecture, precision: str, rngs: nnx.Rngs, scalar_keys: bool = False
+    ) -> None:
         self.num_heads, self.head_dim = shape.num_heads, shape.head_dim
         self.scale = shape.head_dim**-0.5 if shape.scale_queries else 1.0
         if shape.bias_free_attention:
@@ -116,12 +115,13 @@ class Projections(nnx.Module):
         inner = shape.num_heads * shape.head_dim
         # Where the logits are not scaled, the queries start out smaller instead, as T5's do.
         gain = 1 if shape.scale_queries else 1 / shape.head_dim
-        self.query = linear(shape, shape.width, inner, rngs, gain)
-        self.key = linear(shape, shape.width, shape.num_heads if scalar_keys else inner, rngs)
-        self.value = linear(shape, shape.width, inner, rngs)
-        self.out = linear(shape, inner, shape.width, rngs)
+        keys = shape.num_heads if scalar_keys else inner
+        self.query = Linear(shape, (shape.width, inner), precision, rngs, gain)
+        self.key = Linear(shape, (shape.width, keys), precision, rngs)
+        self.value = Linear(shape, (shape.width, inner), precision, rngs)
+        self.out = Linear(shape, (inner, shape.width), precision, rngs, wide=True)
 
-    def heads(self, projection: nnx.Linear, x_BxLxE: Array) -> Array:
+    def heads(self, projection: Linear, x_BxLxE: Array) -> Array:
         """[B, L, H, D]. A scalar key is repeated over its head's channels."""
         y = projection(x_BxLxE).reshape(*x_BxLxE.shape[:2], self.num_heads, -1)
         return jnp.broadcast_to(y, (*y.shape[:3], self.head_dim))
@@ -130,11 +130,6 @@ class Projections(nnx.Module):
         """Queries from the first sequence, and keys and values from the second."""
         k, v = self.heads(self.key, x_BxSxE), self.heads(self.value, x_BxSxE)
         return self.heads(self.query, x_BxTxE), k, v
-
-    def key_values(self, x_BxLxE: Array) -> KeyValues:
-        """What a cache holds of these tokens."""
-        k, v = self.heads(self.key, x_BxLxE), self.heads(self.value, x_BxLxE)
-        return KeyValues(k.transpose(0, 2, 3, 1), v.swapaxes(1, 2))
 
     def join(self, y_BxLxHxD: Array) -> Array:
         """[B, L, E]: the heads' outputs, projected back."""
@@ -145,7 +140,7 @@ class SelfAttention(Projections):
     """The side's mixer over the side's graph."""
 
     def __init__(self, shape: Architecture, side: Side, rngs: nnx.Rngs) -> None:
-        super().__init__(shape, rngs, scalar_keys=side.aft_form == "conv")
+        super().__init__(shape, side.precision, rngs, scalar_keys=side.aft_form == "conv")
         self.side = side
         rank, window = side.attention.aft_rank, side.attention.aft_window
         own: PairBias | ConvBias | None = None
@@ -166,37 +161,33 @@ class SelfAttention(Projections):
             selector=self.side.selector,
             mixer=self.side.attention.mixer,
             mask=mask_BxL,
-            bias=self._bias(shared),
+            bias=self.bias(shared),
             causal=self.side.causal,
             scale=self.scale,
             key=jax.random.key(self.side.seed),
             layer=layer,
+            remainder=self.side.attention.remainder,
+            fused=self.side.attention.fused,
         )
         return self.join(result.output), Trace(x_BxLxE, result.extra)
 
     def step(
-        self, x_Bx1xE: Array, cache: KeyValues, shared: Bias | None, position: Array
-    ) -> tuple[Array, KeyValues]:
-        """One more token, at `position`, over the tokens before it and itself."""
-        new, write = self.key_values(x_Bx1xE), jax.lax.dynamic_update_slice_in_dim
-        cache = KeyValues(
-            write(cache.k_BxHxDxL, new.k_BxHxDxL, position, axis=3),
-            write(cache.v_BxHxLxD, new.v_BxHxLxD, position, axis=2),
-        )
-        batch, _, length, _ = cache.v_BxHxLxD.shape
-        y = attend_cached(
-            self.heads(self.query, x_Bx1xE),
-            cache.k_BxHxDxL,
-            cache.v_BxHxLxD,
-            jnp.broadcast_to(jnp.arange(length) <= position, (batch, length)),
-            position=position,
+        self, x_BxKxE: Array, past: Past, origin_BxKxL: Array, shared: Bias | None, position: Array
+    ) -> tuple[Array, Past]:
+        """One more token of each beam, at `position`, over the tokens before it and itself."""
+        y, past = attend_past(
+            *self.qkv(x_BxKxE, x_BxKxE),
+            past,
+            origin_BxKxL,
+            position,
             mixer=self.side.attention.mixer,
-            bias=self._bias(shared),
+            bias=self.bias(shared),
             scale=self.scale,
         )
-        return self.join(y), cache
+        return self.join(y), past
 
-    def _bias(self, shared: Bias | None) -> Bias | None:
+    def bias(self, shared: Bias | None) -> Bias | None:
+        """Its own position bias, if it has one, or else the one that the layers share."""
         return shared if self.positions is None else self.positions()
 
 
@@ -207,20 +198,25 @@ class CrossAttention(Projections):
         q, k, v = self.qkv(x_BxTxE, memory_BxSxE)
         return self.join(attend(q, k, v, mask=mask_BxS, cross=True, scale=self.scale).output)
 
-    def step(self, x_BxKxE: Array, memory: KeyValues, mask_BxS: Array) -> Array:
+    def remember(self, memory_BxSxE: Array, mask_BxS: Array, beams: int) -> Memory:
+        """What `step` reads."""
+        k, v = (self.heads(x, memory_BxSxE).swapaxes(1, 2) for x in (self.key, self.value))
+        return Memory(Panels.of(k.swapaxes(2, 3), beams), v, mask_BxS)
+
+    def step(self, x_BxKxE: Array, memory: Memory) -> Array:
         """One token of each beam. The beams are queries of one memory, which is never copied."""
-        q = self.heads(self.query, x_BxKxE)
-        return self.join(attend_cached(q, *memory, mask_BxS, scale=self.scale))
+        return self.join(attend_memory(self.heads(self.query, x_BxKxE), memory, self.scale))
 
 
 class FeedForward(nnx.Module):
     """Two linear layers around an activation, which a third may gate (Shazeer 2020)."""
 
-    def __init__(self, shape: Architecture, rngs: nnx.Rngs) -> None:
+    def __init__(self, shape: Architecture, precision: str, rngs: nnx.Rngs) -> None:
         self.activation = shape.activation
-        self.hidden = linear(shape, shape.width, shape.mlp_width, rngs)
-        self.gate = linear(shape, shape.width, shape.mlp_width, rngs) if shape.gated_mlp else None
-        self.out = linear(shape, shape.mlp_width, shape.width, rngs)
+        size = shape.width, shape.mlp_width
+        self.hidden = Linear(shape, size, precision, rngs)
+        self.gate = Linear(shape, size, precision, rngs) if shape.gated_mlp else None
+        self.out = Linear(shape, size[::-1], precision, rngs, wide=True)
 
     def __call__(self, x_BxLxE: Array, dropout: Dropout = NO_DROPOUT) -> Array:
         hidden = ACTIVATIONS[self.activation](self.hidden(x_BxLxE))
@@ -250,9 +246,9 @@ class Layer(nnx.Module):
         self.attention = SelfAttention(shape, side, rngs)
         self.attention_residual = Residual(shape, rngs)
         if side.causal:
-            self.cross = CrossAttention(shape, rngs)
+            self.cross = CrossAttention(shape, side.precision, rngs)
             self.cross_residual = Residual(shape, rngs)
-        self.mlp = FeedForward(shape, rngs)
+        self.mlp = FeedForward(shape, side.precision, rngs)
         self.mlp_residual = Residual(shape, rngs)
 
     def __call__(
@@ -277,17 +273,18 @@ class Layer(nnx.Module):
     def step(
         self,
         x_BxKxE: Array,
-        cache: KeyValues,
-        memory: KeyValues,
-        source_mask_BxS: Array,
+        past: Past,
+        origin_BxKxL: Array,
+        memory: Memory,
         bias: Bias | None,
         position: Array,
-    ) -> tuple[Array, KeyValues]:
-        """The decoder layer on one token of each beam. The cache has a row for each beam."""
+    ) -> tuple[Array, Past]:
+        """The decoder layer on one token of each beam."""
         x = x_BxKxE
-        rows = self.attention_residual.read(x).reshape(-1, 1, x.shape[2])
-        y, cache = self.attention.step(rows, cache, bias, position)
-        x = self.attention_residual.write(x, y.reshape(x.shape))
-        y = self.cross.step(self.cross_residual.read(x), memory, source_mask_BxS)
+        y, past = self.attention.step(
+            self.attention_residual.read(x), past, origin_BxKxL, bias, position
+        )
+        x = self.attention_residual.write(x, y)
+        y = self.cross.step(self.cross_residual.read(x), memory)
         x = self.cross_residual.write(x, y)
-        return self.mlp_residual.write(x, self.mlp(self.mlp_residual.read(x))), cache
+        return self.mlp_residual.write(x, self.mlp(self.mlp_residual.read(x))), past
