@@ -1,0 +1,202 @@
+"""The statistics, against SciPy, statsmodels and simulations whose truth is known."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+from statsmodels.stats.power import TTestPower
+
+from bigbird_jax.report.arms import Arm
+from bigbird_jax.report.events import Log
+from bigbird_jax.report.inference import Family, mean_interval
+from bigbird_jax.report.runs import DESIGN, Run
+from bigbird_jax.report.speed import fit_growth, frontier, loess
+from bigbird_jax.report.trial import MEASURES, Trial, factor_contrasts
+from tests.report.cases import SIX
+
+
+def simulate(random, seeds, seed_sd, papers=110):
+    """Identical arms: papers of skewed ease, an arm's taste in them, a run's luck, and noise."""
+    ease = 3 * random.gamma(2, size=papers)
+    return {
+        arm: ease
+        + random.normal(size=papers)
+        + seed_sd * random.normal(size=(count, 1))
+        + random.standard_t(5, size=(count, papers))
+        for arm, count in seeds.items()
+    }
+
+
+def false_findings(seeds, seed_sd, found, studies=1000):
+    """The share of studies of identical arms in which any pair or any factor is `found`."""
+    random = np.random.default_rng(0)
+    factors = list(factor_contrasts({k: x for k, x in DESIGN.items() if x in seeds}).values())
+    contrasts = [{a: 1, b: -1} for a, b in itertools.combinations(seeds, 2)] + factors
+    families = (
+        Family(simulate(random, seeds, seed_sd), further=len(factors)) for _ in range(studies)
+    )
+    return np.mean([any(getattr(x.contrast(c), found) for c in contrasts) for x in families])
+
+
+ONE, THREE = dict.fromkeys(SIX, 1), dict.fromkeys(SIX, 3)
+MIXED = ONE | {"bigbird": 3, "bayes": 3}
+
+
+@pytest.mark.parametrize(
+    ("seeds", "seed_sd"),
+    [(ONE, 0), (THREE, 0.3), (MIXED, 0.3), (MIXED, 3)],
+)
+def test_identical_arms_are_called_different_at_most_one_time_in_twenty(seeds, seed_sd):
+    rate = false_findings(seeds, seed_sd, "is_found")
+    print(f"false findings: {rate:.1%}")
+    assert rate <= 0.05
+
+
+def test_the_whole_report_keeps_to_one_time_in_twenty_over_all_its_measures():
+    random, seeds, findings = np.random.default_rng(9), {"full": 1, "bigbird": 3, "bayes": 3}, []
+
+    def run(arm, seed, scores):
+        rows = zip(*(x[arm][seed].tolist() for x in scores.values()), strict=True)
+        papers = [{"prediction": "", **dict(zip(scores, row, strict=True))} for row in rows]
+        return Run(arm, seed, "finished", {"inputs": {}}, {}, {}, papers, Log({}, None))
+
+    for _ in range(400):
+        scores = {measure.key: simulate(random, seeds, 1, papers=15) for measure in MEASURES}
+        trial = Trial([Arm(x, [run(x, s, scores) for s in range(n)]) for x, n in seeds.items()])
+        effects = (trial.against(x, measure) for x in ("full", "bigbird") for measure in MEASURES)
+        findings.append(any(x.is_found for each in effects for x in each.values()))
+    print(f"false findings: {np.mean(findings):.1%}")
+    assert np.mean(findings) <= 0.05
+
+
+def test_papers_alone_would_mistake_a_lucky_seed_for_a_better_arm():
+    rate = false_findings(MIXED, 0.3, "is_found_in_these_runs", studies=200)
+    print(f"false findings: {rate:.1%}")
+    assert rate > 0.25
+
+
+@pytest.mark.parametrize(("seeds", "seed_sd"), [(ONE, 0), (THREE, 0.3), (MIXED, 0.3)])
+def test_the_smallest_detectable_difference_is_found_about_four_times_in_five(seeds, seed_sd):
+    random = np.random.default_rng(1)
+    studies = [simulate(random, seeds, seed_sd) for _ in range(300)]
+    size = np.median([Family(x).difference("bayes", "full").detectable for x in studies])
+    shifted = (Family(x | {"bayes": x["bayes"] + size}) for x in studies)
+    power = np.mean([x.difference("bayes", "full").is_found for x in shifted])
+    print(f"power: {power:.0%}")
+    assert power == pytest.approx(0.8, abs=0.07)
+
+
+def test_with_one_seed_it_is_the_paired_t_test_corrected_for_every_pair():
+    scores = simulate(np.random.default_rng(2), ONE, 0, papers=40)
+    scores["bayes"] += 1
+    effect = Family(scores).difference("bayes", "full")
+    test = stats.ttest_rel(scores["bayes"][0], scores["full"][0])
+    assert effect.p == pytest.approx(15 * test.pvalue)
+    assert (effect.low, effect.high) == pytest.approx(test.confidence_interval(1 - 0.05 / 15))
+    assert effect.size == pytest.approx(test.statistic / math.sqrt(40))
+    spread = (scores["bayes"] - scores["full"]).std(ddof=1)
+    power = TTestPower().power(effect.detectable / spread, 40, 0.05 / 15)
+    assert power == pytest.approx(0.8, abs=0.01)
+    assert not effect.counts_seeds
+
+
+def test_where_only_seeds_vary_it_is_tukeys_test_of_the_runs():
+    random = np.random.default_rng(3)
+    runs = {arm: np.array([-1.0, 0, 1]) + random.normal() for arm in "abc"}
+    scores = {arm: x[:, None] + 1e-6 * random.normal(size=(3, 20)) for arm, x in runs.items()}
+    effect = Family(scores).difference("a", "b")
+    interval = stats.tukey_hsd(*runs.values()).confidence_interval()
+    assert (effect.low, effect.high) == pytest.approx(
+        (interval.low[0, 1], interval.high[0, 1]), abs=1e-4
+    )
+
+
+def test_copies_of_a_run_are_neither_more_papers_nor_steady_seeds():
+    scores = simulate(np.random.default_rng(4), {"lead": 1, "bayes": 1}, 0)
+    copied = scores | {"lead": scores["lead"].repeat(3, 0)}
+    once, thrice = (Family(x, ["lead"]).difference("bayes", "lead") for x in (scores, copied))
+    assert vars(thrice) == pytest.approx(vars(once))
+
+
+def test_a_mean_has_the_bonferroni_t_interval_over_papers():
+    scores = np.random.default_rng(5).normal(size=(3, 30))
+    interval = stats.ttest_1samp(scores.mean(0), 0).confidence_interval(1 - 0.05 / 7)
+    estimate = mean_interval(scores, 7)
+    assert (estimate.low, estimate.high) == pytest.approx(interval)
+
+
+@pytest.mark.parametrize(
+    ("a", "b"), [([5.0], [1.0]), ([0.0] * 4, [0.0] * 4), ([0.3, 1.3, 2.3], [0.1, 1.1, 2.1])]
+)
+def test_a_gap_with_no_spread_is_no_finding(a, b):
+    effect = Family({"a": np.array([a]), "b": np.array([b])}).difference("a", "b")
+    assert (effect.is_found, effect.p, effect.margin) == (False, None, math.inf)
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 999), st.integers(1, 3), st.floats(0.01, 100), st.floats(-100, 100))
+def test_findings_do_not_depend_on_units_or_order(seed, count, scale, shift):
+    random = np.random.default_rng(seed)
+    scores, order = simulate(random, {"a": count, "b": 1}, 1, papers=9), random.permutation(9)
+    changed = {arm: scale * x[::-1, order] + shift for arm, x in scores.items()}
+    before, after = Family(scores).difference("a", "b"), Family(changed).difference("b", "a")
+    assert (-after.value, after.margin, after.p) == pytest.approx(
+        (scale * before.value, scale * before.margin, before.p)
+    )
+
+
+def length_trial(random, exponent, noise):
+    """Papers of unlike cost, of which the cheapest is too short for the longest cut."""
+    return [
+        {"id": paper, "input_tokens": n, "s": cost * n**exponent * random.lognormal(0, noise)}
+        for paper, cost in enumerate((1, 3, 9))
+        for n in (256, 512, 1024, 2048)[: 3 + paper]
+    ]
+
+
+def test_the_exponents_interval_holds_the_truth_as_often_as_it_says():
+    random = np.random.default_rng(6)
+    fits = [fit_growth(length_trial(random, 1.4, 0.1), ["s"], 0.2).exponent for _ in range(400)]
+    assert np.mean([fit.low < 1.4 < fit.high for fit in fits]) == pytest.approx(0.8, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("exponent", "noise", "verdict"),
+    [
+        (0.4, 0.02, "less than linear"),
+        (1, 0.02, "linear"),
+        (2, 0.02, "more than linear"),
+        (1, 1, "undecided"),
+    ],
+)
+def test_growth_is_called_linear_only_when_the_interval_shows_it(exponent, noise, verdict):
+    trial = length_trial(np.random.default_rng(7), exponent, noise)
+    assert fit_growth(trial, ["s"], 0.05).verdict == verdict
+
+
+def test_two_timings_give_a_slope_and_no_interval():
+    trial = [{"id": "a", "input_tokens": n, "s": n * n} for n in (10, 20)]
+    growth = fit_growth(trial, ["s"], 0.05)
+    assert (growth.exponent.value, growth.verdict) == (pytest.approx(2), "undecided")
+
+
+def test_loess_follows_a_line_past_an_outlier():
+    x = np.linspace(1, 10, 50)
+    y = 2 * x + np.random.default_rng(8).normal(0, 0.05, 50) + 100 * (np.arange(50) == 20)
+    curve = loess(x, y)
+    np.testing.assert_allclose(curve[:, 1], 2 * x, atol=0.1)
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=1, max_size=8))
+def test_the_frontier_is_each_point_that_sets_a_record_as_time_rises(points):
+    records, best = set(), -1
+    for seconds, score in sorted(points, key=lambda point: (point[0], -point[1])):
+        if score > best:
+            records, best = records | {(seconds, score)}, score
+    assert set(frontier(dict(enumerate(points)))) == {
+        place for place, point in enumerate(points) if point in records
+    }
