@@ -1,0 +1,43 @@
+"""Numbers and lists, as the report writes them."""
+
+import math
+from collections.abc import Iterable
+
+from bigbird_jax.report.inference import Estimate
+
+MISSING = "-"
+
+
+def number(value: float | None, digits: int, sign: str = "") -> str:
+    """With so many decimals, or a dash where there is no finite number."""
+    if value is None or not math.isfinite(value):
+        return MISSING
+    return f"{value:{sign}z,.{digits}f}"
+
+
+def figures(value: float | None) -> str:
+    """To three significant figures, with no exponent."""
+    if not value or not math.isfinite(value):
+        return number(value, 0)
+    return number(value, max(0, 2 - math.floor(math.log10(abs(value)))))
+
+
+def with_margin(estimate: Estimate | None, digits: int) -> str:
+    """Such as "39.2 ± 1.8"."""
+    if estimate is None:
+        return MISSING
+    margin = f" ± {number(estimate.margin, digits)}" if math.isfinite(estimate.margin) else ""
+    return number(estimate.value, digits) + margin
+
+
+def span(low: float, high: float, digits: int, sign: str = "") -> str:
+    """Such as "-0.4 to +1.2"."""
+    if not math.isfinite(high - low):
+        return MISSING
+    return f"{number(low, digits, sign)} to {number(high, digits, sign)}"
+
+
+def listed(items: Iterable[str], joint: str = "and") -> str:
+    """Such as "a, b and c"."""
+    *others, last = items
+    return f"{', '.join(others)} {joint} {last}" if others else last
