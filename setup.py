@@ -7,5 +7,5 @@ INSIDE = {"bigbird_jax.experiments": "experiments", "bigbird_jax.configs": "conf
 setup(
     packages=[*find_packages(include=["bigbird_jax", "bigbird_jax.*"]), *INSIDE],
     package_dir={"bigbird_jax": "bigbird_jax", **INSIDE},
-    package_data={"bigbird_jax": ["py.typed"]},
+    package_data={"bigbird_jax": ["py.typed"], "bigbird_jax.report": ["templates/*"]},
 )

@@ -18,6 +18,7 @@ from bigbird_jax.errors import UserError, suggest
 COMMANDS = {
     "grid": "train and score every arm of a study",
     "inspect_data": "assess a corpus before training on it",
+    "report": "rebuild a work folder's report",
     "summarize": "summarize your own files",
 }
 

@@ -1,0 +1,47 @@
+"""Rebuilds a work folder's report.html, and the tables and figures in its report/ folder.
+
+    python -m experiments.report runs/aft_bayes
+    python -m experiments.report runs/aft_bayes --formats pdf,png --output paper/
+
+The runs may be unfinished. It needs no checkpoints, no data and no accelerator.
+"""
+
+import argparse
+import json
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from bigbird_jax import cli
+
+
+def main(argv: Sequence[str]) -> int:
+    """Writes the report, and prints its answers."""
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("workdir", type=Path, help="the work folder of a grid")
+    parser.add_argument("--output", type=Path, help="where to write (default: the work folder)")
+    parser.add_argument(
+        "--formats", default="pdf", help="of the figures' files: pdf (default), png, svg, or a list"
+    )
+    arguments = parser.parse_args(argv)
+
+    # Imported late, so that --help need not wait for SciPy and Matplotlib.
+    from bigbird_jax.report.build import FOLDER, RECORD, write_report
+
+    formats = [kind.strip().lower() for kind in arguments.formats.split(",") if kind.strip()]
+    page = write_report(arguments.workdir, arguments.output, formats)
+    record = json.loads((page.parent / FOLDER / RECORD).read_bytes())
+    lines = []
+    for sample in record["samples"]:
+        lines.append(f"On {sample['split']} papers ({sample['papers']}):")
+        lines += [f"  {answer['question']} {answer['short']}" for answer in sample["answers"]]
+    for line in [*(lines or ["No run has finished."]), *record["caveats"]]:
+        print(textwrap.fill(line, 100, subsequent_indent="    "))
+    print(f"The report is {page}, and its tables and figures are in {page.parent / FOLDER}/.")
+    return 0
+
+
+if __name__ == "__main__":
+    cli.run_command(main)
