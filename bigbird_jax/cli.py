@@ -19,6 +19,7 @@ COMMANDS = {
     "grid": "train and score every arm of a study",
     "inspect_data": "assess a corpus before training on it",
     "report": "rebuild a work folder's report",
+    "selectors": "measure how well each selector picks blocks",
     "summarize": "summarize your own files",
 }
 

@@ -94,8 +94,8 @@ class Summarizer:
         check_together(config)
         self.config: RunConfig = config
         self._clock = Clock(config.quick_compile)
-        self._predictor = Predictor(loaded.card, config, loaded.seed, self._clock)
-        self._predictor.use(jax.device_put(self._adapted(loaded)))
+        self.predictor = Predictor(loaded.card, config, loaded.seed, self._clock)
+        self.predictor.use(jax.device_put(self._adapted(loaded)))
 
     def summarize(self, text: str) -> Result:
         """The text's summary. A text above `max_input_length` is cut, with a warning."""
@@ -103,7 +103,7 @@ class Summarizer:
             raise UserError("There is no text to summarize.")
         compiling = self._clock.seconds["compile_seconds"]
         with self._clock.measure() as span:
-            summary, details = self._predictor.summarize(self._predictor.tokenize(text))
+            summary, details = self.predictor.summarize(self.predictor.tokenize(text))
         result = Result(
             summary, span.seconds, self._clock.seconds["compile_seconds"] - compiling, **details
         )
@@ -116,7 +116,7 @@ class Summarizer:
 
     def _adapted(self, loaded: _Loaded) -> Params:
         """The loaded weights, made to fit the attention and the length that were asked for."""
-        old, new, predictor = loaded.config.attention, self.config.attention, self._predictor
+        old, new, predictor = loaded.config.attention, self.config.attention, self.predictor
         if not all(np.isfinite(x).all() for x in loaded.params.values()):
             raise UserError("The model is damaged: some of its weights are not finite.")
         if old.mixer == "aft" and old.softmax_decoder != new.softmax_decoder:

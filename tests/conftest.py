@@ -9,6 +9,8 @@ hypothesis.settings.load_profile("seeded")
 
 # The programs here are tiny, so compiling them well would take far longer than running them.
 jax.config.update("jax_disable_most_optimizations", True)
+# A GPU would otherwise round float32 products to 10 bits.
+jax.config.update("jax_default_matmul_precision", "highest")
 if jax.__version__.startswith("0.10."):
     os.environ["XLA_FLAGS"] = (
         os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"

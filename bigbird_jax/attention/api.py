@@ -98,7 +98,7 @@ def attend(
         v,
         jnp.ones(k.shape[:2], bool) if mask is None else jnp.asarray(mask, bool),
         NoBias() if bias is None else bias,
-        _query_scale(mixer, scale, q.shape[-1]),
+        query_scale(mixer, scale, q.shape[-1]),
         jax.random.key(0) if key is None else key,
         jnp.asarray(layer, jnp.int32),
         pattern=pattern,
@@ -157,10 +157,17 @@ def _find(kind: str, name: Any, built_in: Mapping[str, Any]) -> Any:
     return found
 
 
-def _query_scale(mixer: Mixer, scale: float | None, head_dim: int) -> float:
+def query_scale(mixer: Mixer, scale: float | None, head_dim: int) -> float:
+    """What q is multiplied by."""
     if mixer is aft:
         return 1.0
     return head_dim**-0.5 if scale is None else scale
+
+
+def head_keys(key: Array, layer: Array, num_heads: int) -> Array:
+    """A random key for each head of a layer."""
+    layer_key = jax.random.fold_in(key, layer)
+    return jax.vmap(jax.random.fold_in, (None, 0))(layer_key, jnp.arange(num_heads))
 
 
 def _check_shapes(q: Array, k: Array, v: Array, mask: Any, bias: Bias | None) -> None:
@@ -203,9 +210,7 @@ def _attend(
 ) -> Attention:
     batch, length, num_heads, _ = q_BxLxHxD.shape
     dtype = jnp.promote_types(q_BxLxHxD.dtype, jnp.float32)
-    keys_H = jax.vmap(jax.random.fold_in, (None, 0))(
-        jax.random.fold_in(key, layer), jnp.arange(num_heads)
-    )
+    keys_H = head_keys(key, layer, num_heads)
 
     def real(x_BxLxHxD: Array, is_query: bool = False) -> Array:
         # Zeroed, so that not even a NaN in the padding can reach a real token.

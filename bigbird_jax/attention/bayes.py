@@ -75,6 +75,7 @@ class Search(NamedTuple):
     global_rows: Partial
     fixed: Weight
     """Each row's weight on its window and the global blocks."""
+    shortlist_NxC: Array
     features: Features
     beliefs: list[Belief]
     """Before each round."""
@@ -127,7 +128,15 @@ def search(selector: BayesSelector, head: Head) -> Search:
         attended = merge(attended, part)
         new = observe(block_N, picks_NxM, f_NxM)
         seen = jax.tree.map(lambda a, b: jnp.concatenate([a, b], axis=1), seen, new)
-    return Search(jnp.concatenate(picks, axis=1), attended, global_rows, fixed, features, beliefs)
+    return Search(
+        jnp.concatenate(picks, axis=1),
+        attended,
+        global_rows,
+        fixed,
+        shortlist_NxC,
+        features,
+        beliefs,
+    )
 
 
 def objective(

@@ -7,7 +7,7 @@ import concurrent.futures
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,6 @@ from jax.typing import DTypeLike
 
 from bigbird_jax.attention import reference
 
-# The tests put "xla" here, to run this file without a GPU.
-IMPLEMENTATION: Literal["xla", "cudnn"] = "cudnn"
 # cuDNN refuses some lengths, and takes every multiple of this.
 ALIGNMENT = 16
 # Of the largest value. A 16-bit type's rounding stays under a fifth of it.
@@ -48,7 +46,7 @@ def _attend(dtype: str, q_GxTxD: Array, k_GxSxD: Array, v_GxSxD: Array, bias: Ar
         return jnp.pad(x.astype(dtype), ((0, 0), (0, -x.shape[1] % ALIGNMENT), (0, 0)))
 
     q, k, v = map(aligned, (q_GxTxD, k_GxSxD, v_GxSxD))
-    fused = functools.partial(jax.nn.dot_product_attention, scale=1, implementation=IMPLEMENTATION)
+    fused = functools.partial(jax.nn.dot_product_attention, scale=1, implementation="cudnn")
     if bias.shape[1] == 1:
         output = fused(
             *(x[:, :, None] for x in (q, k, v)),

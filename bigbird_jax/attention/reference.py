@@ -63,3 +63,30 @@ def aft(q: Array, k: Array, v: Array, w_HxLxL: Array, sees_BxHxLxL: np.ndarray) 
     sees = sees_BxHxLxL[..., None]
     weights = jax.nn.softmax(jnp.where(sees, logits, -1e30), axis=3) * sees
     return jax.nn.sigmoid(q) * jnp.einsum("bhtsd,bshd->bthd", weights, v)
+
+
+def softmax_remainder(
+    q_LxD: Array, k_LxD: Array, v_LxD: Array, w_LxL: Array, sees_NxN: np.ndarray, size: int
+) -> Array:
+    """One head with no padding, where each block that a row does not see stands in as one key.
+
+    w must be constant within each such cell.
+    """
+    q_LxD = q_LxD / np.sqrt(q_LxD.shape[1])
+    block_L, typical_D = np.arange(len(q_LxD)) // size, q_LxD.mean(0)
+    own_NxL = block_L == np.arange(len(sees_NxN))[:, None]
+    typical_NxL = jnp.where(own_NxL, k_LxD @ typical_D, -jnp.inf)
+    share_NxL = jax.nn.softmax(typical_NxL, axis=1)
+    k_NxD, v_NxD = share_NxL @ k_LxD, share_NxL @ v_LxD
+    # How far each key's logit lies from its block's, and that key's weight in the mean block.
+    surplus_LxL = (q_LxD - typical_D) @ (k_LxD - k_NxD[block_L]).T
+    weight_L = share_NxL.mean(0)
+    damping_Lx1 = jnp.sqrt(1 + surplus_LxL**2 @ weight_L / 2)[:, None]
+    shift_LxD = (surplus_LxL * weight_L) @ (v_LxD - v_NxD[block_L]) / damping_Lx1
+
+    stand_in_LxN = jax.nn.logsumexp(typical_NxL, axis=1) + (q_LxD - typical_D) @ k_NxD.T
+    stand_in_LxN += w_LxL[:, ::size] + 2 * (damping_Lx1 - 1)
+    logits = jnp.concatenate([q_LxD @ k_LxD.T + w_LxL, stand_in_LxN], axis=1)
+    counts = np.concatenate([sees_NxN[block_L][:, block_L], ~sees_NxN[block_L]], axis=1)
+    p_LxL, p_LxN = jnp.split(jax.nn.softmax(logits, axis=1, where=counts), [len(k_LxD)], axis=1)
+    return p_LxL @ v_LxD + p_LxN @ v_NxD + p_LxN.sum(1, keepdims=True) * shift_LxD

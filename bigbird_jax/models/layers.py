@@ -194,9 +194,14 @@ class SelfAttention(Projections):
 class CrossAttention(Projections):
     """Softmax over the whole of the encoder's output."""
 
+    def __init__(self, shape: Architecture, side: Side, rngs: nnx.Rngs) -> None:
+        super().__init__(shape, side.precision, rngs)
+        self.fused = side.attention.fused
+
     def __call__(self, x_BxTxE: Array, memory_BxSxE: Array, mask_BxS: Array) -> Array:
         q, k, v = self.qkv(x_BxTxE, memory_BxSxE)
-        return self.join(attend(q, k, v, mask=mask_BxS, cross=True, scale=self.scale).output)
+        result = attend(q, k, v, mask=mask_BxS, cross=True, scale=self.scale, fused=self.fused)
+        return self.join(result.output)
 
     def remember(self, memory_BxSxE: Array, mask_BxS: Array, beams: int) -> Memory:
         """What `step` reads."""
@@ -246,7 +251,7 @@ class Layer(nnx.Module):
         self.attention = SelfAttention(shape, side, rngs)
         self.attention_residual = Residual(shape, rngs)
         if side.causal:
-            self.cross = CrossAttention(shape, side.precision, rngs)
+            self.cross = CrossAttention(shape, side, rngs)
             self.cross_residual = Residual(shape, rngs)
         self.mlp = FeedForward(shape, side.precision, rngs)
         self.mlp_residual = Residual(shape, rngs)

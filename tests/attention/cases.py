@@ -42,7 +42,7 @@ def values_and_gradients(function, arguments, cotangent):
 
 def assert_matches_reference(q, k, v, mask, bias, mixer, tolerance=1e-4, **options):
     """The float32 fast path against the dense float64 equation, in values and all gradients."""
-    cotangent = np.random.default_rng(2).normal(size=q.shape).astype(np.float32)
+    cotangent = np.random.default_rng(2).normal(size=q.shape).astype(q.dtype)
 
     def fast(q, k, v, bias):
         return attend(q, k, v, mask=mask, bias=bias, mixer=mixer, **options)
@@ -60,4 +60,4 @@ def assert_matches_reference(q, k, v, mask, bias, mixer, tolerance=1e-4, **optio
     assert wanted[0].dtype == np.float64
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
         assert np.isfinite(a).all()
-        np.testing.assert_allclose(a, b, atol=tolerance, rtol=tolerance)
+        np.testing.assert_allclose(a.astype(np.float64), b, atol=tolerance, rtol=tolerance)

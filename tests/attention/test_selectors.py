@@ -2,13 +2,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 import scipy.stats
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bigbird_jax.attention import BayesSelector, BlockPattern, attend, gp, reference
 from bigbird_jax.attention.bayes import ACQUISITIONS
-from tests.attention.cases import PATTERN, assert_matches_reference, inputs
+from tests.attention.cases import PATTERN, assert_matches_reference, inputs, make_bias
+from tests.models.peers import peer
 
 
 def assert_valid(extra, lengths, pattern):
@@ -27,6 +29,7 @@ def assert_valid(extra, lengths, pattern):
     ("mixer", "selector"),
     [
         ("softmax", "random"),
+        *(("softmax", name) for name in ("nearest", "pooled", "quest", "prior", "oracle")),
         ("aft", "bayes"),
         *(("softmax", BayesSelector(acquisition=name)) for name in ACQUISITIONS),
     ],
@@ -77,6 +80,55 @@ def test_the_bayesian_selector_finds_a_planted_block_wherever_it_lies(mixer):
         k[:, 4 * block : 4 * block + 4] += 2
         extra = attend(q, k, v, pattern=PATTERN, selector="bayes", mixer=mixer).extra
         assert (extra[0, :, 8] == block).any(1).all()
+
+
+@pytest.mark.parametrize(
+    ("mixer", "name"),
+    [
+        *(("softmax", x) for x in ("nearest", "pooled", "quest", "oracle", "prior")),
+        ("aft", "oracle"),
+    ],
+)
+def test_each_cheap_selector_picks_the_best_of_its_own_score(mixer, name):
+    q, k, v, mask = inputs((56,), padded=64, heads=1)
+    bias = make_bias("relative", 0, heads=1)
+    options = {"mixer": mixer, "selector": name, "scale": 1, "bias": bias}
+    picks = attend(q, k, v, mask=mask, pattern=PATTERN, **options).extra[0, 0, :14]
+
+    q, k, w = q[0, :56, 0], k[0, :56, 0], np.asarray(reference.bias_matrix(bias, 56)[0])
+    logits = (q @ k.T + w)[..., None] if mixer == "softmax" else k + w[..., None]
+    shares = scipy.special.softmax(logits, axis=1).mean(2)
+    cells, pooled_bias = ((x.reshape(14, 4, 14, 4)) for x in (q @ (k - k.mean(0)).T, w))
+    pooled_bias = pooled_bias.mean((1, 3))
+    score = {
+        "nearest": -abs(np.arange(14) - np.arange(14)[:, None]),
+        "pooled": cells.mean((1, 3)) + pooled_bias,
+        "prior": cells.mean((1, 3)) + cells.std((1, 3)) + pooled_bias,
+        "quest": (q[:, None] * k).reshape(14, 4, 14, 4, 4).max(3).sum(3).mean(1) + pooled_bias,
+        "oracle": shares.reshape(14, 4, 14, 4).sum((1, 3)),
+    }[name]
+    score = np.where(reference.block_graph(PATTERN, 14, picks[:, :0]), -np.inf, score)
+    np.testing.assert_array_equal(picks[1:-1], np.argsort(-score, kind="stable")[1:-1, :2])
+
+
+def test_the_selector_none_is_the_graph_without_extra_blocks():
+    q, k, v, _ = inputs((56,))
+    result = attend(q, k, v, pattern=PATTERN, selector="none")
+    assert (result.extra == -1).all()
+    np.testing.assert_allclose(
+        result.output, attend(q, k, v, pattern=BlockPattern(4, 3, 2, 0)).output, atol=1e-6
+    )
+
+
+@pytest.mark.peers
+def test_the_table_is_the_one_that_hugging_faces_bigbird_trains_with():
+    module = peer("transformers.models.big_bird.modeling_big_bird")
+    theirs = module.BigBirdBlockSparseAttention(peer("transformers").BigBirdConfig()).train()
+    np.random.seed(5)
+    wanted = [theirs._bigbird_block_rand_mask(4096, 4096, 64, 64, 3, 1024)[:46] for _ in range(2)]
+    q, k, v, _ = inputs((3072,), dim=1)
+    got = attend(q, k, v, pattern=BlockPattern(), selector="table", layer=5).extra
+    np.testing.assert_array_equal(got[0, :, 1:-1], wanted)
 
 
 def test_what_the_bayesian_selector_observes_changes_its_later_picks():

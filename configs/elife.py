@@ -1,0 +1,29 @@
+"""The study of docs/results.md: t5-small on eLife papers, with its controls. It needs a GPU.
+
+    python -m experiments.grid --config configs/elife.py --config.data.source=FOLDER
+
+docs/results.md says how the learning rates and the decoding were chosen on validation papers.
+"""
+
+from ml_collections import ConfigDict
+
+from bigbird_jax.config import default_config
+
+
+def get_config() -> ConfigDict:
+    """The study."""
+    config = default_config()
+    config.data.update(source="elife", max_input_length=4096, max_target_length=320, num_buckets=1)
+    config.train.update(
+        steps=595,
+        batch_size=2,
+        learning_rate=1e-3,
+        warmup_steps=40,
+        log_every=17,
+        checkpoint_every=0,
+        eval_every=119,
+        eval_examples=16,
+    )
+    config.decode.update(min_length=200, max_length=320)
+    config.eval.update(split="test", num_examples=110)
+    return config

@@ -1,0 +1,74 @@
+"""Measures how much of a model's true attention each selector's extra blocks hold.
+
+    python -m experiments.selectors --model google-t5/t5-small --data aclsum --pictures pictures
+    python -m experiments.selectors --model runs/aft_bayes/aft/seed_0 --data aclsum \\
+        --selectors random,prior,bayes,bayes@rounds=1,bayes@acquisition=ei,oracle
+
+docs/bayesian-selector.md says what the figures mean.
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from bigbird_jax import cli
+from bigbird_jax.config import build_config
+from bigbird_jax.config.schema import SPLITS
+from bigbird_jax.errors import UserError
+
+SELECTORS = (
+    "none,random,table,nearest,pooled,quest,prior,bayes,oracle,"
+    "random@remainder=true,bayes@remainder=true"
+)
+READING = ("article_field", "summary_field", "id_field", "encoding")
+
+
+def main(argv: Sequence[str]) -> int:
+    """Prints the figures."""
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--model", required=True, help="a hub id, a checkpoint's folder, or a run's folder")
+    add("--data", required=True, help="a file, a folder or zip of splits, aclsum, or tfds:NAME")
+    add("--split", choices=SPLITS, default="validation", help="(default: validation)")
+    add("--documents", "--papers", type=int, default=10, metavar="N", help="(default: 10)")
+    add("--selectors", default=SELECTORS, help="names or module:function (default: %(default)s)")
+    add("--attention", metavar="ARM", help="the mixer and pattern, as aft@attention.num_extra=5")
+    add("--length", type=int, metavar="N", help="tokens read (default: 4096, or the model's limit)")
+    add("--block-size", type=int, metavar="N", help="(default: 1/64 of the length, up to 64)")
+    add("--no-kl", action="store_true", help="skip the divergence, which takes most of the time")
+    add("--pictures", type=Path, metavar="DIR", help="draw one head there, and in DIR/tensorboard")
+    add("--layer", type=int, default=0, metavar="N", help="the layer of that head")
+    add("--head", type=int, default=0, metavar="N", help="its number")
+    add("--json", action="store_true", help="print JSON")
+    cli.add_data_flags(parser, READING)
+    given = parser.parse_args(argv)
+    for name in ("documents", "length", "block_size"):
+        if (value := getattr(given, name)) is not None and value < 1:
+            raise UserError(f"--{name.replace('_', '-')} must be at least 1, not {value}.")
+    reading = {"source": given.data, **{name: getattr(given, name) for name in READING}}
+    data = build_config({"data": reading}).data
+
+    # Imported late, so that --help need not wait for JAX.
+    from bigbird_jax.selection.command import Request, study_selectors
+    from bigbird_jax.selection.summary import format_summary
+
+    # A selector of the user's own may lie in the current folder.
+    sys.path.append(str(Path.cwd()))
+    names = [name.strip() for name in given.selectors.split(",")]
+    summary = study_selectors(
+        Request(
+            *(given.model, data, given.split, given.documents, names, given.attention),
+            *(given.length, given.block_size, not given.no_kl),
+            *(given.pictures, given.layer, given.head),
+        )
+    )
+    print(json.dumps(summary, indent=2) if given.json else format_summary(summary))
+    return 0
+
+
+if __name__ == "__main__":
+    cli.run_command(main)

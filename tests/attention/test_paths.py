@@ -1,0 +1,124 @@
+"""The paths that only some sizes, transformations and devices take."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from bigbird_jax.attention import BlockPattern, attend, head, reference
+from bigbird_jax.attention.api import attention_path
+from tests.attention.cases import GRAPHS, PATTERN, assert_matches_reference, inputs, make_bias
+
+ON_A_GPU = jax.default_backend() == "gpu"
+
+
+@pytest.fixture
+def _gpu(monkeypatch):
+    """The real device if there is one, and otherwise the same code through XLA."""
+    if not ON_A_GPU:
+        monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+        fused = jax.nn.dot_product_attention
+
+        def through_xla(*arrays, implementation, **options):
+            # In float32, since a CPU cannot take every 16-bit product.
+            return fused(*(x.astype("float32") for x in arrays), **options).astype(arrays[0].dtype)
+
+        monkeypatch.setattr(jax.nn, "dot_product_attention", through_xla)
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("mixer", ["softmax", "aft"])
+def test_rows_taken_in_chunks_match_the_equation(mixer, monkeypatch):
+    monkeypatch.setattr(head, "LOGITS_AT_ONCE", 150)
+    q, k, v, mask = inputs((53, 20))
+    assert_matches_reference(q, k, v, mask, make_bias("relative", 0), mixer, **GRAPHS["bayes"])
+
+
+def test_the_kernel_takes_forward_mode_second_derivatives_and_vmap():
+    q, k, v, mask = inputs((40,))
+    result = attend(q, k, v, pattern=PATTERN)
+    sees = reference.connections(mask, PATTERN, np.asarray(result.extra))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def derivatives(function):
+        gradient = jax.grad(lambda k: (function(k) ** 2).sum())
+        return (
+            jax.jvp(function, (k,), (v,))[1],
+            jax.jvp(gradient, (k,), (v,))[1],
+            jax.grad(lambda k: (gradient(k) * v).sum())(k),
+            jax.vmap(gradient)(jnp.stack([k, q])),
+        )
+
+    got = derivatives(lambda k: attend(q, k, v, pattern=PATTERN).output)
+    wanted = derivatives(lambda k: reference.softmax(q, k, v, 0, sees))
+    for a, b in zip(got, wanted, strict=True):
+        np.testing.assert_allclose(a, b, atol=2e-4)
+
+
+@pytest.mark.usefixtures("_gpu")
+@pytest.mark.parametrize(
+    ("graph", "bias", "dtype"),
+    [
+        ("dense", None, "float16"),
+        ("causal", "relative", "bfloat16"),
+        ("random", None, "bfloat16"),
+        ("bayes", "relative", "float16"),
+        *[("dense", "relative", "bfloat16"), ("random", "relative", "bfloat16")] * ON_A_GPU,
+    ],
+)
+def test_the_fused_path_matches_the_equation(graph, bias, dtype):
+    options = GRAPHS[graph] | ({"pattern": BlockPattern(8)} if "pattern" in GRAPHS[graph] else {})
+    *qkv, mask = inputs((107, 62, 0), dim=16)
+    assert attention_path(dtype, 16, options.get("pattern")) == "cudnn"
+    low = (jnp.asarray(x, dtype) for x in qkv)
+    tolerance = 0.01 if dtype == "float16" else 0.08
+    assert_matches_reference(*low, mask, make_bias(bias, 0), "softmax", tolerance, **options)
+
+
+@pytest.mark.usefixtures("_gpu")
+def test_only_softmax_of_16_bits_is_fused():
+    assert attention_path("bfloat16", 16, PATTERN) == "cudnn"
+    for options in (
+        {"mixer": "aft"},
+        {"remainder": True},
+        {"fused": False},
+        {"selector": "huggingface"},
+    ):
+        assert attention_path("bfloat16", 16, PATTERN, **options) == "portable"
+    assert attention_path("float32", 16) == attention_path("bfloat16", 12) == "portable"
+
+
+@pytest.mark.usefixtures("_gpu")
+@pytest.mark.parametrize(("dim", "fault"), [(24, "wrong"), (32, "missing")])
+def test_a_fused_kernel_that_fails_its_check_gives_way_with_a_warning(dim, fault, monkeypatch):
+    fused = jax.nn.dot_product_attention
+
+    def faulty(*arguments, **options):
+        if fault == "missing":
+            raise RuntimeError("cuDNN is missing")
+        return 1.2 * fused(*arguments, **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", faulty)
+    q, k, v = (jnp.asarray(x, jnp.bfloat16) for x in inputs((20,), dim=dim)[:3])
+    with pytest.warns(UserWarning, match="portable path runs instead.*(away from|is missing)"):
+        got = jax.jit(attend)(q, k, v).output
+    np.testing.assert_array_equal(got, attend(q, k, v, fused=False).output)
+    assert attention_path("bfloat16", dim) == "portable"
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("mixer", ["softmax", "aft"])
+def test_every_graph_lowers_for_accelerators(platform, mixer, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    x, bias = jax.ShapeDtypeStruct((2, 96, 2, 8), jnp.float32), make_bias("relative", 0)
+
+    def loss(q, k, v):
+        each = (attend(q, k, v, mixer=mixer, bias=bias, **options) for options in GRAPHS.values())
+        return sum(result.output.sum() for result in each)
+
+    program = jax.jit(jax.grad(loss, (0, 1, 2))).trace(x, x, x).lower(lowering_platforms=[platform])
+    assert "dot_general" in program.as_text()
+    assert "lapack" not in program.as_text()
