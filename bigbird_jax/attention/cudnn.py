@@ -56,8 +56,8 @@ def _attend(dtype: str, q_GxTxD: Array, k_GxSxD: Array, v_GxSxD: Array, bias: Ar
     else:
         # The problems become the heads of one example, the shape whose bias gets a gradient.
         hidden = float(jnp.finfo(dtype).min) / 2
-        padding = ((0, 0), (0, 0), (0, -bias.shape[2] % ALIGNMENT))
-        bias = aligned(jnp.pad(jnp.maximum(bias, hidden), padding, constant_values=hidden))
+        padding = (0, 0), (0, q.shape[1] - bias.shape[1]), (0, k.shape[1] - bias.shape[2])
+        bias = jnp.maximum(jnp.pad(bias, padding, constant_values=hidden), hidden).astype(dtype)
         output = fused(*(x.swapaxes(0, 1)[None] for x in (q, k, v)), bias[None])[0].swapaxes(0, 1)
     return output[:, : q_GxTxD.shape[1]].astype(q_GxTxD.dtype)
 

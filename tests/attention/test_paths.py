@@ -119,6 +119,8 @@ def test_every_graph_lowers_for_accelerators(platform, mixer, monkeypatch):
         each = (attend(q, k, v, mixer=mixer, bias=bias, **options) for options in GRAPHS.values())
         return sum(result.output.sum() for result in each)
 
-    program = jax.jit(jax.grad(loss, (0, 1, 2))).trace(x, x, x).lower(lowering_platforms=[platform])
+    program = (
+        jax.jit(jax.grad(loss, (0, 1, 2))).trace(x, x, x).lower(lowering_platforms=(platform,))
+    )
     assert "dot_general" in program.as_text()
     assert "lapack" not in program.as_text()
