@@ -9,6 +9,14 @@ from ml_collections import ConfigDict
 
 from bigbird_jax.config import default_config
 
+CONTROLS: dict[str, dict[str, dict[str, object]]] = {
+    "no_extra": {"attention": {"graph": "none"}},
+    "pooled": {"attention": {"graph": "pooled"}},
+    "bayes_remainder": {"attention": {"graph": "bayes", "remainder": True}},
+    "aft_encoder": {"attention": {"mixer": "aft", "softmax_decoder": True}},
+    "full_512": {"attention": {"graph": "dense"}, "data": {"max_input_length": 512}},
+}
+
 
 def get_config() -> ConfigDict:
     """The study."""
@@ -25,5 +33,8 @@ def get_config() -> ConfigDict:
         eval_examples=16,
     )
     config.decode.update(min_length=200, max_length=320)
-    config.eval.update(split="test", num_examples=110)
+    config.eval.update(split="test", num_examples=110, timing_papers=5)
+    for name, changes in CONTROLS.items():
+        config.overrides[name] = {**changes, "eval": {"timing_papers": 0}}
+    config.arms = (*config.arms, *CONTROLS)
     return config

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bigbird_jax.attention.bias import Bias, NoBias, blocks_within
-from bigbird_jax.attention.head import Blocks, to_blocks
+from bigbird_jax.attention.head import Blocks, queries_at_once, to_blocks
 from bigbird_jax.attention.kernel import softmax_attention
 from bigbird_jax.attention.mixers import (
     EMPTY,
@@ -18,8 +18,6 @@ from bigbird_jax.attention.mixers import (
     stable_exp,
 )
 
-QUERIES_AT_ONCE = 256
-QUERIES_ON_ACCELERATOR = 1024
 AFT_BLOCK = 64
 # A causal diagonal block costs block_size times as much as any other, so these are small.
 CAUSAL_AFT_BLOCK = 16
@@ -41,10 +39,9 @@ def attend_dense(
         q, k, v, mask = (to_blocks(x, size) for x in (q_TxD, k_SxD, v_SxD, mask_S))
         return jax.lax.collapse(_dense_aft(Blocks(q, k, v, mask, bias), causal).output(), 0, 2)
 
-    at_once = QUERIES_AT_ONCE if jax.default_backend() == "cpu" else QUERIES_ON_ACCELERATOR
     # Without a bias, cuDNN holds nothing of the size of the logits.
     whole = fused and isinstance(bias, NoBias) and not causal
-    num_chunks = 1 if whole else -(-len(q_TxD) // at_once)
+    num_chunks = 1 if whole else -(-len(q_TxD) // queries_at_once())
     size = -(-len(q_TxD) // num_chunks)
 
     columns_1xM = jnp.arange(-(-len(k_SxD) // size))[None]

@@ -30,6 +30,11 @@ Measure = Callable[[Array, Partial, Weight], T]
 LOGITS_AT_ONCE = 2**21
 
 
+def queries_at_once() -> int:
+    """How many queries to take together when each sees every key."""
+    return 256 if jax.default_backend() == "cpu" else 1024
+
+
 def to_blocks(x: Array, size: int) -> Array:
     """[L, ...] -> [N, size, ...], filled out with zeros."""
     padded = jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1))

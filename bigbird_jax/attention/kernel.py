@@ -54,7 +54,7 @@ def _tangent(*inputs_and_tangents: Array, fused: str | None) -> Array:
 
 
 def _transposed(d_output: Any, *arguments: Any, fused: str | None) -> list[Array | None]:
-    backward = _backward if fused is None else cudnn.backward(fused)
+    backward: Any = _backward if fused is None else cudnn.backward(fused)
     gradients = backward(*arguments[:4], ad.instantiate_zeros(d_output))
     asked = map(ad.is_undefined_primal, arguments[4:])
     return [

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bigbird_jax.attention.head import Head, Measure, T, to_blocks
+from bigbird_jax.attention.head import Head, Measure, T, queries_at_once, to_blocks
 from bigbird_jax.attention.kernel import softmax_attention
 from bigbird_jax.attention.mixers import EMPTY, Partial, Weight, softmax
 from bigbird_jax.attention.products import matmul, matmul_transposed
@@ -44,7 +44,8 @@ def weighed(
 
 def exactly(head: Head, measure: Measure[T]) -> T:
     """The measure of every row over every block, in quadratic time."""
-    block_N, step = jnp.arange(len(head.mask)), 4 if jax.default_backend() == "cpu" else 16
+    block_N = jnp.arange(len(head.mask))
+    step = min(len(block_N), -(-queries_at_once() // head.mask.shape[1]))
     results = jax.lax.map(lambda x: weighed(head, x, None, measure)[1], to_blocks(block_N, step))
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[: len(block_N)], results)
 

@@ -54,8 +54,9 @@ class Probe:
         """[H, N, num_extra]: the picks, once the layer's attention has been computed."""
         return jax.block_until_ready(_attend(self._under(self.spec, attention), inputs))[1]
 
-    def head(self, pattern: BlockPattern, inputs: LayerInputs, index: Array) -> Head:
+    def head(self, pattern: BlockPattern, inputs: LayerInputs, index: Array | int) -> Head:
         """One head, as its selector is given it."""
+        index = jnp.asarray(index)
         q, k, v = (jnp.where(inputs.mask_L[:, None], x[:, index], 0) for x in inputs[:3])
         key = head_keys(jax.random.key(self.spec.seed), inputs.layer, inputs.q_LxHxD.shape[1])[
             index

@@ -9,7 +9,6 @@ import nbformat
 import numpy as np
 import pypdf
 import pytest
-import safetensors.numpy
 import sentencepiece
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
@@ -22,32 +21,9 @@ from bigbird_jax.models.pretrained.spiece import from_spiece
 from bigbird_jax.summarizer import SummarizerWarning
 from bigbird_jax.text.tokenizer import Tokenizer
 from experiments import summarize
-from tests.study.cases import ROOT, json_lines, records, small_tokenizer, write_corpus
+from tests.study.cases import ROOT, json_lines, records, write_corpus
 
 TEXT = "Cells grow under light, and we show that they divide slowly."
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """A random T5 of one layer a side, in Hugging Face's format."""
-    folder, sizes = tmp_path_factory.mktemp("model"), {"shared": (290, 8)}
-    for side, kinds in (("encoder", ["Self"]), ("decoder", ["Self", "EncDec"])):
-        layer = f"{side}.block.0.layer"
-        sizes[f"{side}.final_layer_norm"] = (8,)
-        sizes[f"{layer}.0.SelfAttention.relative_attention_bias"] = (32, 2)
-        sizes |= {f"{layer}.{i}.layer_norm": (8,) for i in range(len(kinds) + 1)}
-        sizes |= {
-            f"{layer}.{i}.{x}Attention.{m}": (8, 8) for i, x in enumerate(kinds) for m in "qkvo"
-        }
-        sizes |= {f"{layer}.{len(kinds)}.DenseReluDense.{m}": (8, 8) for m in ("wi", "wo")}
-    rng = np.random.default_rng(0)
-    tensors = {f"{k}.weight": rng.normal(0, 0.5, x).astype(np.float32) for k, x in sizes.items()}
-    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
-    shape = {"vocab_size": 290, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_heads": 2, "num_layers": 1}
-    settings = {"model_type": "t5", "min_length": 7, "max_length": 7, "no_repeat_ngram_size": 1}
-    (folder / "config.json").write_text(json.dumps(shape | settings))
-    (folder / "tokenizer.json").write_text(small_tokenizer().to_json())
-    return folder
 
 
 def pdf(*pages):
