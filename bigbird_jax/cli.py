@@ -16,6 +16,7 @@ from bigbird_jax.config import DataConfig, StudyConfig, fields, find_config, loa
 from bigbird_jax.errors import UserError, suggest
 
 COMMANDS = {
+    "bench": "time attention and the model against their peers",
     "grid": "train and score every arm of a study",
     "inspect_data": "assess a corpus before training on it",
     "summarize": "summarize your own files",

@@ -1,6 +1,7 @@
 """Matrix products in the model's precision, over weights that stay in float32."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,9 @@ class Linear(nnx.Linear):
     A `wide` one returns float32. Those that write to the residual stream are, since T5's values
     there lie beyond float16's range.
     """
+
+    kernel: Any
+    """A parameter, until `prepare_kernels` replaces it."""
 
     def __init__(
         self,

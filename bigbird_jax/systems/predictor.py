@@ -108,20 +108,29 @@ class Predictor:
             examples, self.card.tokenizer, dataclasses.replace(data, max_input_length=length)
         )
 
-    def summarize(self, example: Example) -> Summary:
-        """The summary of the example's source."""
-        batch, tokenizer = self.batch([example]), self.card.tokenizer
+    def encode(self, batch: Batch) -> tuple[Array, float]:
+        """The memory of the batch's sources, and the seconds that it took."""
         with self._clock.measure() as encoding:
             memory, _ = self._encode(self.params, batch.source_BxS, batch.source_mask_BxS)
             memory.block_until_ready()
         self._last_encoded = batch.source_BxS.tobytes(), memory
+        return memory, encoding.seconds
+
+    def generate(self, batch: Batch) -> tuple[list[int], float]:
+        """The tokens of the first source's summary, before its end, and the encoder's seconds."""
+        (memory, seconds), end = self.encode(batch), self.card.tokenizer.end_id
         ids = jax.device_get(self._search(self.params, memory, batch.source_mask_BxS))[0].tolist()
-        ids = ids[: [*ids, tokenizer.end_id].index(tokenizer.end_id)]
+        return ids[: [*ids, end].index(end)], seconds
+
+    def summarize(self, example: Example) -> Summary:
+        """The summary of the example's source."""
+        batch, tokenizer = self.batch([example]), self.card.tokenizer
+        ids, encode_seconds = self.generate(batch)
         details: dict[str, Any] = {
             "article_tokens": len(tokenizer.begin_ids) + len(example.source) + 1,
             "input_tokens": int(batch.source_mask_BxS.sum()),
             "output_tokens": len(ids),
-            "encode_seconds": encoding.seconds,
+            "encode_seconds": encode_seconds,
         }
         return Summary(tokenizer.decode(ids).strip(), details)
 

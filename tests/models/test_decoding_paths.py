@@ -29,7 +29,9 @@ def test_beams_that_change_places_read_their_own_ancestors(arm, precision, toler
     spec, batch, beams, length = make_spec(arm), make_batch(), 3, 8
     params, rng = random_params(spec), np.random.default_rng(0)
     tokens = rng.integers(24, size=(length, 2, beams))
-    parents = (rng.integers(beams, size=tokens.shape) + np.array([[0], [beams]])).reshape(length, -1)
+    parents = (rng.integers(beams, size=tokens.shape) + np.array([[0], [beams]])).reshape(
+        length, -1
+    )
 
     @jax.jit
     def last_logits(params):

@@ -1,0 +1,41 @@
+"""A checkpoint as an arm of the grid would hold it, and a real paper of any length to read."""
+
+import numpy as np
+
+from bigbird_jax.bench.settings import Settings
+from bigbird_jax.config import ARMS, AttentionConfig, DataConfig, RunConfig
+from bigbird_jax.config.schema import ModelConfig
+from bigbird_jax.data.aclsum import aclsum_source
+from bigbird_jax.data.tokens import Example
+from bigbird_jax.models.pretrained import Pretrained
+from bigbird_jax.systems.predictor import ModelCard, Predictor
+from bigbird_jax.timing import Clock
+
+
+def config(settings: Settings, arm: str, length: int, target: int, fused: bool = True) -> RunConfig:
+    """The grid's defaults for an arm, at these lengths."""
+    attention = AttentionConfig(
+        ARMS[arm]["attention.mixer"],
+        ARMS[arm]["attention.graph"],
+        block_size=settings.block_size,
+        fused=fused,
+    )
+    data = DataConfig(max_input_length=length, max_target_length=target)
+    return RunConfig(
+        data=data, model=ModelConfig(precision=settings.precision), attention=attention
+    )
+
+
+def predictor(pretrained: Pretrained, config: RunConfig) -> Predictor:
+    """The compiled programs, as yet without weights."""
+    card = ModelCard(pretrained.shape, pretrained.tokenizer, pretrained.prefix, None)
+    return Predictor(card, config, 0, Clock())
+
+
+def paper(reader: Predictor) -> Example:
+    """An ACL paper and its abstract, each repeated until it leaves no padding."""
+    document, data = next(aclsum_source().splits["validation"]()), reader.config.data
+    source, target = reader.tokenize(document.article, document.summary)
+    return Example(
+        np.resize(source, data.max_input_length), np.resize(target, data.max_target_length)
+    )

@@ -1,0 +1,64 @@
+"""The inputs of the attention benchmarks, and each arm as a call of the public `attend`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bigbird_jax.attention import Attention, BlockPattern, RelativeBias, attend
+from bigbird_jax.bench.settings import HeadSettings
+from bigbird_jax.config import ARMS, Architecture
+from bigbird_jax.models.positions import relative_buckets
+
+
+class Inputs(NamedTuple):
+    """One document with no padding."""
+
+    qkv: tuple[Array, Array, Array]
+    mask_BxL: Array
+    bias: RelativeBias | None
+
+    def without_bias(self) -> "Inputs":
+        """As the peers take them."""
+        return self._replace(bias=None)
+
+
+def make_inputs(settings: HeadSettings, length: int) -> Inputs:
+    """Normal q, k and v, and a random relative bias that reaches as far as T5's."""
+    rng, t5 = np.random.default_rng(0), Architecture()
+    size = (1, length, settings.heads, settings.head_dim)
+    dtype = jnp.dtype(settings.precision)
+    q, k, v = (rng.standard_normal(size, np.float32).astype(dtype, copy=False) for _ in range(3))
+    buckets = relative_buckets(t5.relative_buckets, t5.relative_distance, causal=False)
+    table = rng.standard_normal((settings.heads, t5.relative_buckets), np.float32)[:, buckets]
+    qkv, mask_BxL, table = jax.device_put(((q, k, v), np.ones((1, length), bool), table))
+    return Inputs(qkv, mask_BxL, RelativeBias(table))
+
+
+def forward(arm: str, block_size: int, **options: Any) -> Callable[[Inputs], Attention]:
+    """The arm's attention over the default pattern."""
+    graph, mixer = ARMS[arm]["attention.graph"], ARMS[arm]["attention.mixer"]
+    if graph != "dense":
+        options |= {"pattern": BlockPattern(block_size), "selector": graph}
+    return lambda x: attend(*x.qkv, mixer=mixer, mask=x.mask_BxL, bias=x.bias, **options)
+
+
+def backward(function: Callable[[Inputs], Attention]) -> Callable[[Inputs, Array], list[Array]]:
+    """A function's output, and the gradients of q, k and v given the output's."""
+
+    def both(inputs: Inputs, cotangent: Array) -> list[Array]:
+        output, pull = jax.vjp(lambda *qkv: function(inputs._replace(qkv=qkv)).output, *inputs.qkv)
+        return [output, *pull(cotangent)]
+
+    return both
+
+
+def connected_blocks(picks_HxNxM: np.ndarray) -> np.ndarray:
+    """[H, N, N]: the default pattern with these picks, written out apart from the library's."""
+    block_N = np.arange(picks_HxNxM.shape[1])
+    is_global_N = (block_N == 0) | (block_N == block_N[-1])
+    fixed_NxN = (abs(block_N[:, None] - block_N) <= 1) | is_global_N | is_global_N[:, None]
+    return fixed_NxN | (picks_HxNxM[..., None] == block_N).any(2)

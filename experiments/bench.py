@@ -1,0 +1,46 @@
+"""Times our attention and our model against their peers, and the arms against length.
+
+python -m experiments.bench attention
+python -m experiments.bench model --precision bfloat16 --json
+python -m experiments.bench scaling --plot scaling.png
+
+The peers come with `pip install 'bigbird-jax[peers]'`. A missed target is a result, not an error.
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+
+from bigbird_jax import cli
+from bigbird_jax.bench import settings
+from bigbird_jax.bench.process import BenchmarkFailed
+from bigbird_jax.bench.run import run_benchmark
+
+
+def main(argv: Sequence[str]) -> int:
+    """Prints the results. The status is 1 if a peer's output is not ours."""
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    commands = parser.add_subparsers(dest="benchmark", required=True)
+    for name, kind in settings.BENCHMARKS.items():
+        command = commands.add_parser(name, help=kind.__doc__, description=kind.__doc__)
+        command.add_argument("--json", action="store_true", help="print JSON")
+        settings.add_flags(command, kind)
+    arguments = parser.parse_args(argv)
+    chosen = settings.from_flags(arguments, settings.BENCHMARKS[arguments.benchmark])
+    try:
+        results = run_benchmark(arguments.benchmark, chosen)
+    except BenchmarkFailed as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    # Imported late, since it brings in JAX.
+    from bigbird_jax.bench.display import format_results
+
+    print(json.dumps(results, indent=2) if arguments.json else format_results(results))
+    return 0
+
+
+if __name__ == "__main__":
+    cli.run_command(main)
