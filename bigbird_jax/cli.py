@@ -19,6 +19,7 @@ COMMANDS = {
     "bench": "time attention and the model against their peers",
     "grid": "train and score every arm of a study",
     "inspect_data": "assess a corpus before training on it",
+    "report": "rebuild a work folder's report",
     "summarize": "summarize your own files",
 }
 

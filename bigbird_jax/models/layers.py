@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array
 
 from bigbird_jax.attention import BayesSelector, BlockPattern, attend
+from bigbird_jax.attention.api import attention_path
 from bigbird_jax.attention.bias import Bias
 from bigbird_jax.attention.cached import Memory, Past, attend_memory, attend_past
 from bigbird_jax.config import Architecture, AttentionConfig
@@ -55,6 +56,13 @@ class Side:
         if self.attention.graph == "bayes":
             return BayesSelector(self.attention.rounds, self.attention.acquisition)
         return "random" if self.pattern is None else self.attention.graph
+
+    def path(self, head_dim: int) -> str:
+        """How its attention is computed on the default device."""
+        a = self.attention
+        return attention_path(
+            self.precision, head_dim, self.pattern, self.selector, a.mixer, a.remainder, a.fused
+        )
 
 
 class Dropout(NamedTuple):
@@ -153,11 +161,13 @@ class SelfAttention(Projections):
             selector=self.side.selector,
             mixer=self.side.attention.mixer,
             mask=mask_BxL,
-            bias=self._bias(shared),
+            bias=self.bias(shared),
             causal=self.side.causal,
             scale=self.scale,
             key=jax.random.key(self.side.seed),
             layer=layer,
+            remainder=self.side.attention.remainder,
+            fused=self.side.attention.fused,
         )
         return self.join(result.output), Trace(x_BxLxE, result.extra)
 
@@ -171,12 +181,13 @@ class SelfAttention(Projections):
             origin_BxKxL,
             position,
             mixer=self.side.attention.mixer,
-            bias=self._bias(shared),
+            bias=self.bias(shared),
             scale=self.scale,
         )
         return self.join(y), past
 
-    def _bias(self, shared: Bias | None) -> Bias | None:
+    def bias(self, shared: Bias | None) -> Bias | None:
+        """Its own position bias, if it has one, or else the one that the layers share."""
         return shared if self.positions is None else self.positions()
 
 

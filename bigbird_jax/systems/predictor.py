@@ -161,7 +161,7 @@ class Predictor:
 
     def attention_path(self) -> str:
         """How the encoder's attention is computed on this device."""
-        return "portable"
+        return self.spec.encoder.path(self.card.shape.head_dim)
 
     def loss(self, document: Document) -> Loss:
         """The cross-entropy of the document's reference."""
