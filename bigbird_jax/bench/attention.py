@@ -113,21 +113,24 @@ def _add(
     inputs: Inputs,
     cotangent: Array | None = None,
 ) -> list[Array]:
-    """Enters an arm, and where a GPU could fuse it, the same arm unfused. Returns its result."""
+    """Enters an arm, and where it runs fused, the same arm unfused. Returns its result."""
     name = arm if inputs.bias is None else f"{arm}+bias"
     entry = functools.partial(_entry, arm, settings.block_size, inputs, cotangent)
-    if jax.default_backend() != "gpu" or settings.precision == "float32" or arm.startswith("aft"):
-        return race.add(name, entry())
-    fused = race.add(name, entry(fused=True))
-    unfused = race.add(f"{name} unfused", entry(fused=False))
+    path = workload.path(arm, settings)
+    result = race.add(name, entry(), path=path)
+    if path == "portable":
+        return result
+    unfused = race.add(f"{name} unfused", entry(fused=False), path="portable")
     # Rounding may change which blocks the Bayesian selector picks.
     if arm != "bayes":
-        check_close(f"{name} unfused", unfused, fused, settings.precision)
-    return fused
+        check_close(f"{name} unfused", unfused, result, settings.precision)
+    return result
 
 
-def _entry(arm: str, block: int, inputs: Inputs, cotangent: Array | None, **options: Any) -> Entry:
-    forward = workload.forward(arm, block, **options)
+def _entry(
+    arm: str, block: int, inputs: Inputs, cotangent: Array | None, fused: bool = True
+) -> Entry:
+    forward = workload.forward(arm, block, fused)
     if cotangent is None:
         return Entry(functools.partial(jax.jit(lambda x: [forward(x).output]), inputs))
     return Entry(functools.partial(jax.jit(workload.backward(forward)), inputs, cotangent))

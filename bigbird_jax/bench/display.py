@@ -44,12 +44,12 @@ def _race(table: dict[str, Any]) -> list[str]:
 
 
 def _scaling(results: dict[str, Any]) -> list[list[str]]:
-    points = [["attention", "tokens", "median ms", "min", "max", "MB"]]
+    points = [["attention", "tokens", "median ms", "min", "max", "MB", "path"]]
     for x in sorted(results["points"], key=lambda x: list(results["growth"]).index(x["arm"])):
-        figures = ["failed", "-", "-", "-"]
+        figures = ["failed", "-", "-", "-", "-"]
         if not x["failed"]:
             figures = [_milliseconds(x["seconds"][key]) for key in ("median", "min", "max")]
-            figures.append(f"{x['memory_bytes'] / 1e6:,.1f}")
+            figures += [f"{x['memory_bytes'] / 1e6:,.1f}", x["path"]]
         points.append([x["arm"], f"{x['length']:,}", *figures])
 
     growth = [["growth", "time exponent", "memory exponent", "faster than full from"]]

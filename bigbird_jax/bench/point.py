@@ -30,6 +30,7 @@ def attention(settings: ScalingSettings, arm: str, length: int) -> dict[str, Any
     return {
         "seconds": spread([sample(entry) for _ in range(settings.repeats)]),
         "memory_bytes": held + used,
+        "path": workload.path(arm, settings),
     }
 
 

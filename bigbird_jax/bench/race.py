@@ -74,9 +74,10 @@ class Race:
             {"name": name, "missing": entry, "seconds": None}
             if isinstance(entry, str)
             else {"name": name, "missing": None, "seconds": spread(self._seconds[name])}
+            | self._details[name]
             for name, entry in self._entries.items()
         ]
-        return {"work": self.work, "entries": [x | self._details.get(x["name"], {}) for x in rows]}
+        return {"work": self.work, "entries": rows}
 
     def ratio(self, name: str, other: str) -> float | None:
         """One median time over another, or None if either is missing."""

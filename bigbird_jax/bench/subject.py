@@ -6,6 +6,7 @@ from bigbird_jax.bench.settings import Settings
 from bigbird_jax.config import ARMS, AttentionConfig, DataConfig, RunConfig
 from bigbird_jax.config.schema import ModelConfig
 from bigbird_jax.data.aclsum import aclsum_source
+from bigbird_jax.data.documents import Document
 from bigbird_jax.data.tokens import Example
 from bigbird_jax.models.pretrained import Pretrained
 from bigbird_jax.systems.predictor import ModelCard, Predictor
@@ -34,7 +35,8 @@ def predictor(pretrained: Pretrained, config: RunConfig) -> Predictor:
 
 def paper(reader: Predictor) -> Example:
     """An ACL paper and its abstract, each repeated until it leaves no padding."""
-    document, data = next(aclsum_source().splits["validation"]()), reader.config.data
+    document = next(x for x in aclsum_source().splits["validation"]() if isinstance(x, Document))
+    data = reader.config.data
     source, target = reader.tokenize(document.article, document.summary)
     return Example(
         np.resize(source, data.max_input_length), np.resize(target, data.max_target_length)

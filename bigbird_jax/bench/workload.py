@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from bigbird_jax.attention import Attention, BlockPattern, RelativeBias, attend
+from bigbird_jax.attention.api import attention_path
 from bigbird_jax.bench.settings import HeadSettings
 from bigbird_jax.config import ARMS, Architecture
 from bigbird_jax.models.positions import relative_buckets
@@ -38,12 +39,22 @@ def make_inputs(settings: HeadSettings, length: int) -> Inputs:
     return Inputs(qkv, mask_BxL, RelativeBias(table))
 
 
-def forward(arm: str, block_size: int, **options: Any) -> Callable[[Inputs], Attention]:
+def forward(arm: str, block_size: int, fused: bool = True) -> Callable[[Inputs], Attention]:
     """The arm's attention over the default pattern."""
+    options = _options(arm, block_size)
+    return lambda x: attend(*x.qkv, mask=x.mask_BxL, bias=x.bias, fused=fused, **options)
+
+
+def path(arm: str, settings: HeadSettings) -> str:
+    """How that is computed on this device, unless it is told not to fuse."""
+    options = _options(arm, settings.block_size)
+    return attention_path(settings.precision, settings.head_dim, **options)
+
+
+def _options(arm: str, block_size: int) -> dict[str, Any]:
     graph, mixer = ARMS[arm]["attention.graph"], ARMS[arm]["attention.mixer"]
-    if graph != "dense":
-        options |= {"pattern": BlockPattern(block_size), "selector": graph}
-    return lambda x: attend(*x.qkv, mixer=mixer, mask=x.mask_BxL, bias=x.bias, **options)
+    sparse = {} if graph == "dense" else {"pattern": BlockPattern(block_size), "selector": graph}
+    return {"mixer": mixer, **sparse}
 
 
 def backward(function: Callable[[Inputs], Attention]) -> Callable[[Inputs, Array], list[Array]]:

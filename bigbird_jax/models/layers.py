@@ -15,7 +15,7 @@ from bigbird_jax.attention.api import attention_path
 from bigbird_jax.attention.bias import Bias
 from bigbird_jax.attention.cached import Memory, Past, attend_memory, attend_past
 from bigbird_jax.config import Architecture, AttentionConfig
-from bigbird_jax.models.linear import Linear
+from bigbird_jax.models.linear import Linear, by_rows
 from bigbird_jax.models.positions import ConvBias, PairBias
 from bigbird_jax.panels import Panels
 
@@ -232,11 +232,11 @@ class Residual(nnx.Module):
 
     def read(self, x: Array) -> Array:
         """The sublayer's input."""
-        return self.norm(x) if self.norm_first else x
+        return by_rows(self.norm, x) if self.norm_first else x
 
     def write(self, x: Array, y: Array) -> Array:
         """The stream x, with the sublayer's output y added."""
-        return x + y if self.norm_first else self.norm(x + y)
+        return x + y if self.norm_first else by_rows(self.norm, x + y)
 
 
 class Layer(nnx.Module):

@@ -1,6 +1,7 @@
 """Matrix products in the model's precision, over weights that stay in float32."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -38,13 +39,22 @@ class Linear(nnx.Linear):
         self.wide = wide
 
     def __call__(self, x: Array, out_sharding: None = None) -> Array:
-        if isinstance(self.kernel, Panels):
-            y = self.kernel.after(jax.lax.collapse(x, 0, -1)).reshape(*x.shape[:-1], -1)
-            y = y if self.wide else y.astype(self.dtype)
-        else:
-            x, kernel = x.astype(self.dtype), self.kernel[...].astype(self.dtype)
-            y = wide_product(x, kernel, 0) if self.wide else x @ kernel
+        y = by_rows(self._product, x.astype(self.dtype))
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+    def _product(self, x_RxE: Array) -> Array:
+        if isinstance(self.kernel, Panels):
+            return self.kernel.after(x_RxE).astype(jnp.float32 if self.wide else self.dtype)
+        kernel = self.kernel[...].astype(self.dtype)
+        return wide_product(x_RxE, kernel, 0) if self.wide else x_RxE @ kernel
+
+
+def by_rows(function: Callable[[Array], Array], x: Array) -> Array:
+    """A function of each token's vector, applied to the tokens as one matrix.
+
+    With more axes, XLA's CPU backend transposes or sums slowly for the weights' gradients.
+    """
+    return function(jax.lax.collapse(x, 0, -1)).reshape(*x.shape[:-1], -1)
 
 
 def prepare_kernels(module: nnx.Module, rows: int) -> None:

@@ -15,7 +15,7 @@ from bigbird_jax.attention.bias import Bias
 from bigbird_jax.attention.cached import Past, empty_past
 from bigbird_jax.config import Architecture, AttentionConfig
 from bigbird_jax.models.layers import NO_DROPOUT, Dropout, Layer, Side, Trace, norm
-from bigbird_jax.models.linear import prepare_kernels, wide_product
+from bigbird_jax.models.linear import by_rows, prepare_kernels, wide_product
 from bigbird_jax.models.positions import BucketedBias, sinusoids
 from bigbird_jax.panels import times_transposed
 
@@ -124,7 +124,7 @@ class Stack(nnx.Module):
             x_BxLxE += self.position_table[...].take(position_L, axis=0, mode="wrap")
         elif shape.positions != "relative":
             x_BxLxE += sinusoids(position_L, shape.width, shape.positions == "sinusoidal_halves")
-        return x_BxLxE if self.embedding_norm is None else self.embedding_norm(x_BxLxE)
+        return x_BxLxE if self.embedding_norm is None else by_rows(self.embedding_norm, x_BxLxE)
 
     def bias(self) -> Bias | None:
         """The position bias that the layers share."""
@@ -132,7 +132,7 @@ class Stack(nnx.Module):
 
     def finish(self, x_BxLxE: Array, dropout: Dropout = NO_DROPOUT) -> Array:
         """What follows the last layer."""
-        return x_BxLxE if self.final_norm is None else dropout(self.final_norm(x_BxLxE))
+        return x_BxLxE if self.final_norm is None else dropout(by_rows(self.final_norm, x_BxLxE))
 
 
 class Transformer(nnx.Module):
@@ -202,8 +202,8 @@ class Transformer(nnx.Module):
                     x_BxKxE, past, cache.origin_BxKxL, memory, bias, position
                 )
                 updated.append(past)
-            logits = self._logits(self.decoder.finish(x_BxKxE).reshape(rows, -1), project)
-            return logits.reshape(*token_BxK.shape, -1), Cache(updated, cache.origin_BxKxL)
+            logits = self._logits(self.decoder.finish(x_BxKxE), project)
+            return logits, Cache(updated, cache.origin_BxKxL)
 
         size = (len(mask_BxS), beams, self.shape.num_heads, self.shape.head_dim)
         empty = empty_past(size, length, layers[0].attention.side.attention.mixer, self.precision)
@@ -216,5 +216,5 @@ class Transformer(nnx.Module):
     def _logits(self, x: Array, project: Callable[[Array], Array]) -> Array:
         if self.shape.scale_logits:
             x *= self.shape.width**-0.5
-        logits = project(x.astype(self.precision))
+        logits = by_rows(project, x.astype(self.precision))
         return logits + self.logit_bias[...] if self.shape.logit_bias else logits
