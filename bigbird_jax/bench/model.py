@@ -25,7 +25,8 @@ from bigbird_jax.training.step import initial_state, train_step
 
 NOTES = [
     "Every summary has the same number of tokens, and repeats no trigram. The peers compute full "
-    "attention. Each gave our full arm's log-probabilities; in float32 on a CPU, its tokens too.",
+    "attention. Each gave our full arm's log-probabilities; in float32 on a CPU, its tokens too, "
+    "but for CTranslate2's beam search, which scores banned tokens differently.",
     "A training step has no dropout, clips the gradient and applies Adam. Hugging Face's first "
     "gave our full arm's loss and gradient norm.",
 ]
@@ -80,7 +81,7 @@ class _Contest:
             race.add_peer(
                 name,
                 functools.partial(self._peer_summarizer, name, decode),
-                functools.partial(self._check_summary, name, summaries["full"]),
+                functools.partial(self._check_summary, name, beams, summaries["full"]),
             )
         return race
 
@@ -134,11 +135,13 @@ class _Contest:
             self._loaded[name] = kind(self._settings.model, self._settings.precision)
         return self._loaded[name].summarizer(self._source, decode)
 
-    def _check_summary(self, name: str, ours: list[int], theirs: list[int]) -> None:
+    def _check_summary(self, name: str, beams: int, ours: list[int], theirs: list[int]) -> None:
         precision = self._settings.precision
         _check_length(name, theirs, len(ours))
-        # Coarser rounding sends two correct searches apart at their first near tie.
-        if precision == "float32" and jax.default_backend() == "cpu" and theirs != ours:
+        # Coarser rounding sends two correct searches apart at their first near tie. And CTranslate2
+        # ranks beams by another score, since it shares out the probability of the banned tokens.
+        is_exact = precision == "float32" and jax.default_backend() == "cpu"
+        if is_exact and (name != "ctranslate2" or beams == 1) and theirs != ours:
             place = np.argmax(np.not_equal(theirs, ours))
             raise BenchmarkFailed(f"{name}'s summary differs from ours from token {place + 1} on.")
         if name not in self._agreeing:

@@ -33,7 +33,10 @@ def tiny_t5(tmp_path_factory):
     peer("torch").manual_seed(0)
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_heads": 2, "num_layers": 1}
     config = transformers.T5Config(vocab_size=ours.vocab_size, decoder_start_token_id=0, **sizes)
-    transformers.T5ForConditionalGeneration(config).save_pretrained(folder)
+    model = transformers.T5ForConditionalGeneration(config)
+    # So that it does not write the start token, which CTranslate2 counts in no trigram.
+    model.shared.weight.data[0] *= 0.01
+    model.save_pretrained(folder)
     (folder / "tokenizer.json").write_text(ours.to_json())
     pad, end, unknown = list(json.loads(ours.to_json())["model"]["vocab"])[:3]
     marks = {"pad_token": pad, "eos_token": end, "unk_token": unknown}
