@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import re
+import time
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,12 @@ def attention(settings: ScalingSettings, arm: str, length: int) -> dict[str, Any
     used = plan.temp_size_in_bytes + plan.output_size_in_bytes
     if before is not None:
         used = max(used, _status("VmHWM") - before)
+    samples: list[float] = []
+    end = time.perf_counter() + settings.milliseconds / 1e3
+    while len(samples) < settings.repeats or time.perf_counter() < end:
+        samples.append(sample(entry))
     return {
-        "seconds": spread([sample(entry) for _ in range(settings.repeats)]),
+        "seconds": spread(samples),
         "memory_bytes": held + used,
         "path": workload.path(arm, settings),
     }

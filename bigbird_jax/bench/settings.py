@@ -32,7 +32,7 @@ class Settings:
 
     def at_target_sizes(self) -> bool:
         """Whether the work is that for which the targets were set."""
-        free = ("repeats", "without", "only", "arms", "plot")
+        free = ("repeats", "milliseconds", "without", "only", "arms", "plot")
         fields = (field for field in dataclasses.fields(self) if field.name not in free)
         return all(getattr(self, field.name) == field.default for field in fields)
 
@@ -88,10 +88,11 @@ class ScalingSettings(HeadSettings):
 
     lengths: tuple[int, ...] = _flag(tuple(2**n for n in range(9, 17)), "tokens")
     fit_from: int = _flag(4096, "the least length that the exponents are fitted to")
-    full_up_to: int = _flag(16384, "the greatest length for the quadratic arm, full")
+    full_up_to: int = _flag(8192, "the greatest length for the quadratic arm, full")
     arms: tuple[str, ...] = _flag(ARMS, "which arms", ARMS)
     model: str = _flag("google-t5/t5-small", "the encoder's hub id or folder; empty for none")
-    repeats: int = _flag(3, "timed calls at each point")
+    repeats: int = _flag(2, "the fewest timed calls at each point")
+    milliseconds: int = _flag(1000, "the least time spent timing each point")
     plot: str = _flag("scaling.png", "the log-log plot: a .png, .pdf or .svg")
 
 

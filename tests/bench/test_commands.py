@@ -108,7 +108,7 @@ def test_the_model_agrees_with_its_peers(tiny_t5, capsys):
 @pytest.mark.peers
 @pytest.mark.slow
 def test_scaling_measures_attention_and_the_encoder_and_draws_them(tiny_t5, tmp_path, capsys):
-    sizes = "--lengths 64 256 --fit-from 64 --full-up-to 64 --arms aft full"
+    sizes = "--lengths 64 256 --fit-from 64 --full-up-to 64 --arms aft full --milliseconds 1"
     plot = tmp_path / "plot.svg"
     results = results_of(f"scaling {HEADS} {sizes} --model {tiny_t5} --plot {plot}", capsys)
     assert [(x["arm"], x["length"]) for x in results["points"]] == [
