@@ -1,5 +1,6 @@
 """PyTorch on the device and the cores that JAX uses. Only a peer's own code imports this."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from bigbird_jax.bench.race import Entry
 from bigbird_jax.study.environment import describe
 
 
+@functools.cache
 def device() -> torch.device:
     """Sets PyTorch up to match JAX, and returns the device."""
     here = describe()

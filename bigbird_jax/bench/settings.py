@@ -72,7 +72,7 @@ class ModelSettings(Settings):
     length: int = _flag(3072, "tokens in")
     summary_length: int = _flag(200, "tokens out")
     beams: int = _flag(4, "of the beam search")
-    repeats: int = _flag(3, "rounds, each of which times everything once")
+    repeats: int = _flag(2, "rounds, each of which times everything once")
     only: tuple[str, ...] = _flag((), "run only these parts", ("greedy", "beam", "train"))
     without: tuple[str, ...] = _flag((), "leave these peers out", PEERS)
 
