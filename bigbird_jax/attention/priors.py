@@ -39,13 +39,12 @@ def softmax_prior(head: Head) -> Prior:
     # What all keys share shifts a query's logits alike, and so moves no attention.
     k_NxD, k_NxSxD = k_NxD - typical_k_D, jnp.where(head.mask[:, :, None], head.k - typical_k_D, 0)
 
-    def second_moment(x_NxTxD: Array) -> Array:
-        x_NxDxT = x_NxTxD.swapaxes(1, 2) / count_N[:, None, None]
-        return jax.lax.collapse(matmul(x_NxDxT, x_NxTxD), 1)
-
     # The mean of (q . k)^2 over a cell is trace(E[q q'] E[k k']): one product for all cells.
+    (q_diagonal, q_above), (k_diagonal, k_above) = (
+        _second_moment(x, count_N) for x in (head.q, k_NxSxD)
+    )
     score_NxN = q_NxD @ k_NxD.T
-    square_NxN = second_moment(head.q) @ second_moment(k_NxSxD).T
+    square_NxN = q_diagonal @ k_diagonal.T + 2 * (q_above @ k_above.T)
     bias_NxN = head.pooled_bias()
 
     # Moments miss a lone key that every query seeks. The typical query finds it.
@@ -88,3 +87,15 @@ def aft_prior(head: Head, fixed_NxTxD: Array) -> Prior:
     row_NxD, row_top_Nx1 = stable_exp(top_1xD - fixed_NxD, jnp.array(True), axis=1)
     odds_NxN = row_NxD @ jnp.exp(block_NxD - top_1xD).T / block_NxD.shape[1]
     return Prior(jnp.log(jnp.maximum(odds_NxN, TINY)) + row_top_Nx1 + bias_NxN, at)
+
+
+def _second_moment(x_NxTxD: Array, count_N: Array) -> tuple[Array, Array]:
+    """Each block's E[x x'], which is symmetric, as its diagonal and the entries above that."""
+    x_NxTxD = jnp.pad(x_NxTxD, ((0, 0), (0, 0), (0, x_NxTxD.shape[2] % 2)))
+    moment_NxDxD = matmul(x_NxTxD.swapaxes(1, 2), x_NxTxD)
+    half, count_Nx1 = x_NxTxD.shape[2] // 2, count_N[:, None]
+    # The last rows' short ends, turned round, fill the room before the first rows' diagonal.
+    row, column = jnp.indices((half, 2 * half))
+    turned = jnp.where(column < row, moment_NxDxD[:, ::-1, ::-1][:, :half], 0)
+    above = jnp.where(column > row, moment_NxDxD[:, :half], turned)
+    return (x_NxTxD**2).sum(1) / count_Nx1, jax.lax.collapse(above, 1) / count_Nx1
