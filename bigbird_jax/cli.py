@@ -79,6 +79,7 @@ def config_parser(description: str) -> argparse.ArgumentParser:
         lines += [f"  {name} = {field.default!r}"]
         lines += textwrap.wrap(text, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
     lines += ["  overrides.ARM.FIELD", "      Changes a field for one arm, or defines a new arm."]
+    lines += ["  sweep.FIELD", "      Values to try, each as the arm ARM@FIELD=VALUE."]
     parser = argparse.ArgumentParser(
         description=description,
         epilog="\n".join(lines),
@@ -88,7 +89,8 @@ def config_parser(description: str) -> argparse.ArgumentParser:
     parser.add_argument(
         "--config",
         default="aft_bayes",
-        help="a file, or a shipped config: aft_bayes (default), smoke, one_gpu, arxiv, pubmed",
+        help="a file, or a shipped config: aft_bayes (default), smoke, ablations, one_gpu, arxiv, "
+        "pubmed",
     )
     return parser
 

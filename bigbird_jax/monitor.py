@@ -1,5 +1,6 @@
 """What a user watches during a run: progress bars, and TensorBoard."""
 
+import contextlib
 import html
 import io
 import sys
@@ -8,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import PIL.Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -22,13 +24,17 @@ class Monitor:
     """One run's bars, on standard error, and its TensorBoard folder.
 
     It writes TensorBoard's records itself, since the ready-made writers load TensorFlow or
-    PyTorch wherever they are installed, which would count in the run's memory.
+    PyTorch wherever they are installed, which would count in the run's memory. With no
+    folder it shows and writes nothing, as in all but one of a run's processes.
     """
 
-    def __init__(self, label: str, folder: Path) -> None:
-        self._label = label
-        folder.mkdir(parents=True, exist_ok=True)
-        self._writer = RecordWriter((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
+    def __init__(self, label: str, folder: Path | None) -> None:
+        self._label, self._folder, self._writer = label, folder, None
+        if folder is not None:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._writer = RecordWriter(
+                (folder / f"events.out.tfevents.{time.time_ns()}").open("wb")
+            )
         self._write(0, file_version="brain.Event:2")
 
     def bar(self, task: str, unit: str, total: int, done: int = 0) -> "tqdm[Any]":
@@ -40,7 +46,14 @@ class Monitor:
             initial=done,
             mininterval=0.1 if sys.stderr.isatty() else 20,
             dynamic_ncols=True,
+            disable=self._folder is None,
         )
+
+    def trace(self) -> contextlib.AbstractContextManager[Any]:
+        """Profiles a block, for TensorBoard's profiler and for Perfetto."""
+        if self._folder is None:
+            return contextlib.nullcontext()
+        return jax.profiler.trace(self._folder)
 
     def rewind(self, step: int) -> None:
         """Makes TensorBoard forget what an interrupted attempt logged after this step."""
@@ -69,8 +82,11 @@ class Monitor:
 
     def close(self) -> None:
         """Closes the file."""
-        self._writer.close()
+        if self._writer is not None:
+            self._writer.close()
 
     def _write(self, step: int, **contents: Any) -> None:
-        self._writer.write(Event(wall_time=time.time(), step=step, **contents).SerializeToString())
-        self._writer.flush()
+        if self._writer is not None:
+            event = Event(wall_time=time.time(), step=step, **contents)
+            self._writer.write(event.SerializeToString())
+            self._writer.flush()

@@ -15,6 +15,8 @@ import jax
 from bigbird_jax import files
 
 QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+# Processes summarize different papers, so a compiler that shared out its tuning would wait forever.
+COMPILE_ALONE = {"xla_gpu_shard_autotuning": False}
 
 
 @dataclasses.dataclass
@@ -37,6 +39,8 @@ class Clock:
         self.seconds = {"train_seconds": 0.0, "data_seconds": 0.0, "compile_seconds": 0.0}
         self._earlier_peaks: dict[str, float] = {}
         self._compiler_options = _known(QUICK_COMPILE) if quick_compile else {}
+        if jax.distributed.is_initialized():
+            self._compiler_options |= _known(COMPILE_ALONE)
 
     @contextlib.contextmanager
     def measure(self, total: str | None = None) -> Iterator[Span]:
@@ -99,7 +103,7 @@ def _peak_memory() -> dict[str, int]:
     else:
         host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         host *= 1 if sys.platform == "darwin" else 1024
-    device = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
+    device = max((x.memory_stats() or {}).get("peak_bytes_in_use", 0) for x in jax.local_devices())
     return {"peak_memory_bytes": host, "peak_device_memory_bytes": device}
 
 

@@ -4,6 +4,9 @@
 
 The lengths, batch, regularisation, optimiser and search are those of Zaheer et al. 2020 for their
 large model. The starting weights and the number of steps are ours. It has not been run.
+
+A step is 128 papers, on any number of devices, with at most 4 on a device at once. docs/scaling.md
+says how to spread it.
 """
 
 from ml_collections import ConfigDict

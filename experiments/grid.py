@@ -2,6 +2,7 @@
 
     python -m experiments.grid --config configs/aft_bayes.py
     python -m experiments.grid --config smoke --config.arms=bayes,bigbird --config.seeds=0,1,2
+    python -m experiments.grid --config ablations --dry-run
 
 The same command again skips the runs that are finished, and resumes the rest.
 Exit status: 0 if every run finished, 1 if one did not, and 2 for a mistake in the command.
@@ -11,6 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bigbird_jax import cli
+from bigbird_jax.config import StudyConfig
+from bigbird_jax.errors import UserError
 
 
 def main(argv: Sequence[str]) -> int:
@@ -22,21 +25,83 @@ def main(argv: Sequence[str]) -> int:
     choice.add_argument(
         "--rerun", action="store_true", help="make runs whose code has changed again"
     )
+    parser.add_argument(
+        "--dry-run", action="store_true", help="list the runs with their sizes, and make none"
+    )
+    parser.add_argument("--task", type=int, metavar="N", help="make only run N, counting from 0")
+    several = parser.add_argument_group("several processes, each given the same command")
+    several.add_argument("--processes", type=int, default=1, metavar="N", help="how many")
+    several.add_argument("--process-id", type=int, metavar="I", help="this one's number, from 0")
+    several.add_argument(
+        "--coordinator", default="", metavar="HOST:PORT", help="where process 0 listens"
+    )
     arguments, study = cli.parse_with_config(parser, argv)
 
     # Imported late, so that --help and a mistyped field need not wait for JAX.
+    import jax
+
+    from bigbird_jax.hosts import Hosts
     from bigbird_jax.report.table import format_results
     from bigbird_jax.study.grid import run_grid
+    from bigbird_jax.study.multihost import run_grid_on_hosts
+    from bigbird_jax.study.plan import chosen
+    from bigbird_jax.study.reuse import OnCodeChange
+
+    # This process only traces shapes. A TPU serves one process at a time, and the workers need it.
+    jax.config.update("jax_platforms", "cpu")
+    pairs = [(arm, seed) for seed in study.seeds for arm in study.arms]
+    pairs = chosen(pairs, arguments.task)
+    if arguments.dry_run:
+        print(_listing(study, arguments.processes, arguments.task))
+        return 0
+    if arguments.processes > 1 and arguments.process_id is None:
+        raise UserError("Several processes each need a --process-id, counting from 0.")
+    if arguments.processes == 1 and arguments.coordinator and arguments.process_id is None:
+        raise UserError("--coordinator needs --processes and --process-id too.")
+    hosts = Hosts(arguments.coordinator, arguments.processes, arguments.process_id or 0)
 
     workdir = arguments.workdir or Path("runs", arguments.config.stem)
-    results = run_grid(
-        study, workdir, "reuse" if arguments.reuse else "rerun" if arguments.rerun else "refuse"
+    on_code_change: OnCodeChange = (
+        "reuse" if arguments.reuse else "rerun" if arguments.rerun else "refuse"
     )
-    print(format_results(results))
-    print(f"Summaries are in {workdir}/ARM/seed_N/predictions.jsonl, and figures in results.json.")
-    print(f"Curves: tensorboard --logdir {workdir / 'tensorboard'}")
-    asked = [r for r in results["runs"] if r["arm"] in study.arms and r["seed"] in study.seeds]
-    return int(any(run["status"] != "finished" for run in asked))
+    if hosts.count > 1:
+        results, finished = run_grid_on_hosts(study, workdir, hosts, on_code_change, arguments.task)
+    else:
+        results = run_grid(study, workdir, on_code_change, arguments.task)
+        asked = [run for run in results["runs"] if (run["arm"], run["seed"]) in pairs]
+        finished = all(run["status"] == "finished" for run in asked)
+    if results is not None:
+        print(format_results(results))
+        print(
+            f"Summaries are in {workdir}/ARM/seed_N/predictions.jsonl, and figures in results.json."
+        )
+        print(f"Curves: tensorboard --logdir {workdir / 'tensorboard'}")
+    return int(not finished)
+
+
+def _listing(study: StudyConfig, processes: int, task: int | None) -> str:
+    from bigbird_jax.report.table import align
+    from bigbird_jax.study.dry_run import dry_run
+    from bigbird_jax.study.plan import chosen
+    from bigbird_jax.study.processes import probe_environment
+
+    if processes < 1:
+        raise UserError(f"--processes must be at least 1, not {processes}.")
+    local = study.parallel.devices or probe_environment()["device_count"]
+    rows = [["arm", "seed", "task", "parameters", "devices", "state GB", "step GB", "total GB"]]
+    for number, (arm, seed, size) in chosen(
+        list(enumerate(dry_run(study, local, processes))), task
+    ):
+        cells = ["-"] * 5
+        if size is not None:
+            memory = (size.state_bytes, size.step_bytes, size.state_bytes + size.step_bytes)
+            cells = [f"{size.parameters:,}", str(size.devices), *(f"{x / 1e9:.2f}" for x in memory)]
+        rows.append([arm, str(seed), str(number), *cells])
+    notes = [
+        "Memory is for each device, in training. The state is exact, and the step an estimate.",
+        f"Scored on the {study.eval.split} split. Runs: {len(study.arms) * len(study.seeds)}",
+    ]
+    return "\n".join([*align(rows), "", *notes])
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from bigbird_jax.config import fields
+from bigbird_jax.config import fields, sweeps
 from bigbird_jax.config.arms import check_study
 from bigbird_jax.config.schema import RunConfig, StudyConfig
 from bigbird_jax.errors import UserError, suggest
@@ -37,6 +37,8 @@ def load_config(path: Path, flags: Mapping[str, str] | None = None) -> StudyConf
     values = fields.flatten(_run_config_file(path).to_dict())
     for name, text in (flags or {}).items():
         values[name] = fields.parse(_field(name), text)
+    if "eval.split" in (flags or {}):
+        values["sweep_split"] = values["eval.split"]
     return build_config(values)
 
 
@@ -48,8 +50,11 @@ def build_config(values: Mapping[str, Any]) -> StudyConfig:
         if name.startswith("overrides."):
             _, arm, path = name.split(".", 2)
             study.overrides.setdefault(arm, {})[path] = value
+        elif name.startswith("sweep."):
+            study.sweep[name.removeprefix("sweep.")] = value
         else:
             study = fields.replace(study, name, value)
+    study = sweeps.expand(study)
     check_study(study)
     return study
 
@@ -65,6 +70,10 @@ def run_config(values: Mapping[str, Any]) -> RunConfig:
 
 
 def _field(name: str) -> dataclasses.Field[Any]:
+    if name == "sweep":
+        raise UserError("sweep names no field. Write sweep.FIELD, with a tuple of values.")
+    if name.startswith("sweep."):
+        return sweeps.values_field(name.removeprefix("sweep."))
     if name.split(".")[0] != "overrides":
         return fields.find(StudyConfig, name)
     if name.count(".") < 2:

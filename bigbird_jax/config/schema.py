@@ -118,8 +118,8 @@ class TrainConfig:
     """Fine-tuning, or training from scratch."""
 
     steps: int = setting(20, "Optimiser steps.", at_least=0)
-    batch_size: int = setting(1, "Documents in one forward pass.", at_least=1)
-    accumulate: int = setting(1, "Forward passes in one step.", at_least=1)
+    batch_size: int = setting(1, "The most documents in one forward pass on a device.", at_least=1)
+    accumulate: int = setting(1, "Batches in one step, which the devices share out.", at_least=1)
     optimizer: str = setting("adam", "The update rule.", choices=("adam", "adamw", "adafactor"))
     learning_rate: float = setting(1e-3, "The peak rate, at the end of the warm-up.", above=0)
     schedule: str = setting(
@@ -135,6 +135,20 @@ class TrainConfig:
     checkpoint_every: int = setting(10, "Steps between checkpoints; 0 for the last.", at_least=0)
     eval_every: int = setting(10, "Steps between validation losses; 0 for none.", at_least=0)
     eval_examples: int = setting(4, "Validation documents in that loss.", at_least=1)
+    profile_steps: int = setting(0, "Steps in a profiler trace; 0 for no trace.", at_least=0)
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    """How training is spread over devices. None of it changes what is computed."""
+
+    devices: int = setting(0, "The most devices that a process trains on; 0 for all.", at_least=0)
+    shard_state: bool = setting(
+        False, "Divide the weights and the optimiser's state among the devices too."
+    )
+    timeout_seconds: int = setting(
+        100, "Several processes end once one has been silent for this long.", at_least=5
+    )
 
 
 @dataclass(frozen=True)
@@ -182,6 +196,7 @@ class RunConfig:
     )
     lead_sentences: int = setting(6, "The N of Lead-N.", at_least=1)
     quick_compile: bool = setting(False, "Compile sooner and run slower: not for timings.")
+    compile_cache: bool = setting(True, "Keep a run's compiled programs, for when it resumes.")
     take_turns: bool = setting(
         False, "Runs that share a work folder and a host take turns at whatever is timed."
     )
@@ -189,6 +204,7 @@ class RunConfig:
     model: ModelConfig = field(default_factory=ModelConfig)
     attention: AttentionConfig = field(default_factory=AttentionConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
     decode: DecodeConfig = field(default_factory=DecodeConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
 
@@ -204,5 +220,10 @@ class StudyConfig(RunConfig):
     seeds: tuple[int, ...] = setting(
         (0,), "One run of each arm for each seed.", at_least=0, below=2**31
     )
+    sweep_split: str = setting(
+        "validation", "Stands in for eval.split in a study with a sweep.", choices=SPLITS
+    )
     overrides: dict[str, dict[str, Any]] = field(default_factory=dict)
     """For each arm, values under dotted field names."""
+    sweep: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    """For each dotted field name, the values to try. `arms` then lists each as an arm."""

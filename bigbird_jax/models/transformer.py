@@ -82,6 +82,9 @@ class ModelSpec:
 class Stack(nnx.Module):
     """The encoder or the decoder. Its layers run in a scan, so that only one is compiled."""
 
+    gather: Callable[[Layer], Layer] | None = None
+    """Where the weights are sharded, makes one layer's whole just before it runs."""
+
     def __init__(self, shape: Architecture, side: Side, depth: int, rngs: nnx.Rngs) -> None:
         self.shape, self.depth = shape, depth
         build = jax.vmap(lambda a, b: Layer(shape, side, nnx.Rngs(params=a, positions=b)))
@@ -106,6 +109,7 @@ class Stack(nnx.Module):
 
         def apply(x: Array, inputs: tuple[Layer, Array]) -> tuple[Array, Trace]:
             layer, index = inputs
+            layer = layer if self.gather is None else self.gather(layer)
             return layer(x, memory_BxSxE, source_mask_BxS, bias, index, dropout.fork(index))
 
         x_BxLxE, trace = jax.lax.scan(

@@ -26,8 +26,11 @@ PACKAGES = (
 )
 
 
-def describe() -> dict[str, Any]:
-    """This process's environment. It starts JAX's backend, which claims any accelerator."""
+def describe(device_count: int | None = None) -> dict[str, Any]:
+    """This process's environment. It starts JAX's backend, which claims any accelerator.
+
+    The devices are counted over all processes: those that a run trains on, or else all there are.
+    """
     device = jax.local_devices()[0]
     info = Path("/proc/cpuinfo")
     cpu = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
@@ -45,23 +48,36 @@ def describe() -> dict[str, Any]:
         "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
         "backend": device.platform,
         "device": device.device_kind,
-        "device_count": jax.local_device_count(),
+        "device_count": device_count or jax.device_count(),
+        "process_count": jax.process_count(),
         "xla_flags": os.environ.get("XLA_FLAGS", ""),
     }
 
 
-def device_notes(environment: dict[str, Any]) -> list[str]:
-    """The device in use, and a warning for each kind of accelerator left idle."""
+def hardware(environment: dict[str, Any]) -> str:
+    """All in an environment that its timings depend on, besides software, as one line."""
+    return (
+        "{device_count} x {device} in {process_count} process(es), on {cores} cores of {cpu}"
+    ).format_map({"process_count": 1} | environment)
+
+
+def device_notes(environment: dict[str, Any], used: int | None = None) -> list[str]:
+    """The devices, and a warning for each kind left idle. Training takes `used` of them."""
     backend, count = environment["backend"], environment["device_count"]
     name = f"{environment['cpu']}, {environment['cores']} cores"
     notes = [f"Device: {backend} ({name if backend == 'cpu' else environment['device']})"]
+    if count > 1:
+        notes[0] += f" x {count}"
     if backend == "cpu" and (gpu := _nvidia_gpu()):
         notes.append(
             f"Warning: this machine has a GPU that sits idle ({gpu}). Install JAX's CUDA build: "
             "pip install 'jax[cuda12]', and check JAX_PLATFORMS and CUDA_VISIBLE_DEVICES."
         )
-    if backend != "cpu" and count > 1:
-        notes.append(f"Warning: a run uses one device, so {count - 1} of {count} sit idle.")
+    if used is not None and used < count:
+        notes.append(
+            f"Warning: a run trains on {used}, so {count - used} of {count} sit idle. Each needs "
+            "a document: see train.batch_size, train.accumulate and parallel.devices."
+        )
     return notes
 
 

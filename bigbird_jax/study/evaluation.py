@@ -1,5 +1,6 @@
 """Summarizing and scoring a sample of documents, in the same way for every system."""
 
+import functools
 import math
 import statistics
 from collections.abc import Sequence
@@ -15,28 +16,38 @@ from bigbird_jax.text.redundancy import against_article
 def predict(
     system: System, documents: Sequence[Document], folder: RunFolder, context: RunContext
 ) -> list[dict[str, Any]]:
-    """A line of predictions.jsonl for each document, going on from those already there."""
-    predictions = folder.recover_predictions()
-    with context.monitor.bar("summarize", "paper", len(documents), len(predictions)) as bar:
-        for document in documents[len(predictions) :]:
-            with context.clock.measure() as span:
-                summary = system.summarize(document.article)
-            loss = system.loss(document)
-            prediction = {
-                "id": document.id,
-                "reference": document.summary,
-                "prediction": summary.text,
-                "seconds": span.seconds,
-                **summary.details,
-                **against_article(document.article, summary.text),
-                "loss": None if loss is None else loss.nats / loss.tokens,
-                "loss_tokens": None if loss is None else loss.tokens,
-                **rouge.rouge(document.summary, summary.text),
-            }
-            folder.append_prediction(prediction)
-            predictions.append(prediction)
-            bar.update()
+    """A line of predictions.jsonl for each document, going on from those already there.
+
+    Processes take the documents in turn. The leader writes the lines, and alone returns them.
+    """
+    hosts = context.hosts
+    predictions = folder.recover_predictions() if hosts.leads else []
+    done = hosts.gather(len(predictions))[0]
+    with context.monitor.bar("summarize", "paper", len(documents), done) as bar:
+        for prediction in hosts.map(functools.partial(_line, system, context), documents[done:]):
+            if hosts.leads:
+                folder.append_prediction(prediction)
+                predictions.append(prediction)
+                bar.update()
     return predictions
+
+
+def _line(system: System, context: RunContext, document: Document) -> dict[str, Any]:
+    with context.clock.measure() as span:
+        summary = system.summarize(document.article)
+    loss = system.loss(document)
+    return {
+        "id": document.id,
+        "reference": document.summary,
+        "prediction": summary.text,
+        "seconds": span.seconds,
+        "process": context.hosts.rank,
+        **summary.details,
+        **against_article(document.article, summary.text),
+        "loss": None if loss is None else loss.nats / loss.tokens,
+        "loss_tokens": None if loss is None else loss.tokens,
+        **rouge.rouge(document.summary, summary.text),
+    }
 
 
 def length_trial(system: System, documents: Sequence[Document], count: int) -> list[dict[str, Any]]:

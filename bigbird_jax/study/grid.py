@@ -1,10 +1,8 @@
 """Running a study: each run in a process of its own, one after another."""
 
 import collections
-import json
-import os
+import dataclasses
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Iterable
@@ -13,27 +11,32 @@ from typing import Any
 
 from tqdm import tqdm
 
-from bigbird_jax import interrupts
 from bigbird_jax.config import StudyConfig
-from bigbird_jax.errors import UserError
+from bigbird_jax.hosts import ALONE, Hosts
+from bigbird_jax.study import processes
 from bigbird_jax.study.environment import device_notes
-from bigbird_jax.study.plan import plan
+from bigbird_jax.study.plan import chosen, plan
 from bigbird_jax.study.results import write_results
 from bigbird_jax.study.reuse import OnCodeChange, Run, settle
 from bigbird_jax.study.run_folder import OUT_OF_MEMORY
-
-# Fresh pages are dear, so glibc keeps what a step frees for the next one.
-MALLOC = {"MALLOC_TRIM_THRESHOLD_": "8000000000", "MALLOC_MMAP_THRESHOLD_": "4000000000"}
+from bigbird_jax.training.sharding import devices_used
 
 
 def run_grid(
-    study: StudyConfig, workdir: str | Path, on_code_change: OnCodeChange = "refuse"
+    study: StudyConfig,
+    workdir: str | Path,
+    on_code_change: OnCodeChange = "refuse",
+    task: int | None = None,
 ) -> dict[str, Any]:
-    """Finishes each run that is not finished, and returns the contents of results.json."""
+    """Finishes each run that is not finished, and returns the contents of results.json.
+
+    With `task`, it makes only the run of that number, counting from 0, seed by seed.
+    """
     workdir = Path(workdir).expanduser().resolve()
     runs, notes = plan(study, workdir, on_code_change)
-    environment = _probe_environment()
-    _say("\n".join([*device_notes(environment), *notes, f"Work folder: {workdir}"]))
+    queue = collections.deque((run, False) for run in chosen(runs, task))
+    environment = processes.probe_environment()
+    announce(environment, runs, notes, workdir)
     folders = [run.folder for run in runs]
     # All are settled first, so that results.json never shows outdated scores beside new ones.
     for run in runs:
@@ -43,74 +46,68 @@ def run_grid(
     write_results(workdir, study, environment, folders)
 
     durations: list[float] = []
-    queue = collections.deque((run, False) for run in runs)
     while queue:
         run, wait = queue.popleft()
-        heading = f"[{runs.index(run) + 1}/{len(runs)}] {run.folder.label}"
+        title = heading(runs, run)
         with run.folder.lock(wait) as lock:
             if lock is None:
-                _say(f"{heading}: another process has it. It is waited for after the other runs.")
+                _say(f"{title}: another process has it. It is waited for after the other runs.")
                 queue.append((run, True))
                 continue
             settle(run, on_code_change)
             if run.folder.is_finished():
-                _say(f"{heading}: already finished")
+                _say(f"{title}: already finished")
                 continue
-            _say(heading + _time_left(durations, [run, *(later for later, _ in queue)]))
+            _say(title + _time_left(durations, [run, *(later for later, _ in queue)]))
             start = time.perf_counter()
-            _work(run, lock)
+            work(run, lock)
         if run.config.system == "transformer" and run.folder.is_finished():
             durations.append(time.perf_counter() - start)
         write_results(workdir, study, environment, folders)
     return write_results(workdir, study, environment, folders)
 
 
-def _work(run: Run, lock: int) -> None:
+def announce(environment: dict[str, Any], runs: list[Run], notes: list[str], workdir: Path) -> None:
+    """Says where the runs will be made."""
+    count = environment["process_count"]
+    models = [run.config for run in runs if run.config.system == "transformer"]
+    used = [count * devices_used(x, environment["device_count"] // count, count) for x in models]
+    devices = device_notes(environment, min(used, default=None))
+    _say("\n".join([*devices, *notes, f"Work folder: {workdir}"]))
+
+
+def heading(runs: list[Run], run: Run) -> str:
+    """A run's place and name."""
+    return f"[{runs.index(run) + 1}/{len(runs)}] {run.folder.label}"
+
+
+def work(run: Run, lock: int | None, hosts: Hosts = ALONE) -> int:
+    """Makes the run in a worker, and returns its exit status. Only the leader has a lock."""
     folder = run.folder
+    order = {
+        "folder": [str(folder.workdir), folder.arm, folder.seed],
+        "config": dataclasses.asdict(run.config),
+        "corpus": str(run.corpus),
+        "hosts": dataclasses.asdict(hosts),
+    }
+    if lock is None:
+        return processes.run_module("worker", order)
     (folder.path / "result.json").unlink(missing_ok=True)
-    arguments = map(str, (folder.workdir, folder.arm, folder.seed, run.corpus))
-    # The worker shares the lock, hears of Ctrl-C from this process alone, and dies when its
-    # standard input closes, so that nothing trains on after this process is killed.
-    worker = subprocess.Popen(
-        [sys.executable, "-P", "-m", "bigbird_jax.study.worker", *arguments],
-        stdin=subprocess.PIPE,
-        stdout=2,
-        env=_worker_variables(),
-        pass_fds=[lock],
-        start_new_session=True,
-    )
-
-    def stop() -> None:
-        os.write(2, b"\nStopping, after saving the step in hand.\n")
-        worker.terminate()
-
-    with interrupts.deferred(stop), worker:
-        status = worker.wait()
+    status = processes.run_module("worker", order, [lock])
+    if status == processes.INTERRUPTED and hosts.count > 1:
+        return status
     result = folder.result()
     if status == -signal.SIGKILL and result["status"] == "pending":
         folder.write_failure(
             f"It was killed, most likely for running out of memory. {OUT_OF_MEMORY}"
         )
+    elif result["status"] == "pending" and status == -signal.SIGABRT and hosts.count > 1:
+        folder.write_failure("JAX aborted it, most likely because another process was lost.")
     elif result["status"] == "pending":
         folder.write_failure(f"Its process ended with status {status}.")
     if not folder.is_finished():
         _say(f"{folder.label} failed: {folder.result()['error']}")
-
-
-def _probe_environment() -> dict[str, Any]:
-    """Asks a process that then ends, so that this one holds none of an accelerator's memory."""
-    code = "import json, bigbird_jax.study.environment as e; print(json.dumps(e.describe()))"
-    probe = subprocess.run(
-        [sys.executable, "-P", "-c", code], capture_output=True, text=True, env=_worker_variables()
-    )
-    if probe.returncode:
-        raise UserError(f"JAX cannot start: {probe.stderr.strip().rpartition(chr(10))[2]}")
-    return json.loads(probe.stdout.splitlines()[-1])
-
-
-def _worker_variables() -> dict[str, str]:
-    # A worker must find a user's selector wherever this process found it.
-    return {**MALLOC, **os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    return status
 
 
 def _time_left(durations: list[float], runs: Iterable[Run]) -> str:

@@ -1,7 +1,9 @@
 """Everything that can be checked or prepared before any training, and the runs of a study."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,18 +22,21 @@ from bigbird_jax.study.run_folder import RunFolder
 from bigbird_jax.systems.transformer import card_for
 from bigbird_jax.text import rouge
 
+T = TypeVar("T")
+
 
 def plan(
-    study: StudyConfig, workdir: Path, on_code_change: reuse.OnCodeChange
+    study: StudyConfig, workdir: Path, on_code_change: reuse.OnCodeChange | None
 ) -> tuple[list[reuse.Run], list[str]]:
     """The runs, seed by seed, and notes for the user. Raises `UserError` if one could not work.
 
-    The quick checks come first. At the end, the cache holds the tokens of every run.
+    The quick checks come first. At the end, the cache holds the tokens of every run. With no
+    `on_code_change`, the runs' folders are left to another process, and are not looked at.
     """
     configs = {arm: arm_config(study, arm) for arm in study.arms}
     models = {arm: config for arm, config in configs.items() if config.system == "transformer"}
     for arm, config in models.items():
-        _check_attention(arm, config)
+        check_attention(arm, config)
     names = dict.fromkeys(config.model.init for config in models.values() if config.model.init)
     pretrained = {name: find_pretrained(name) for name in names}
     corpus_of, model_digest = functools.cache(load_corpus), functools.cache(_model_digest)
@@ -55,13 +60,24 @@ def plan(
                 ]
         folders = [RunFolder(workdir, arm, seed) for seed in study.seeds]
         runs += [reuse.Run(f, config, shared_config(study), inputs, corpus.path) for f in folders]
-    reuse.check(runs, on_code_change)
+    if on_code_change is not None:
+        reuse.check(runs, on_code_change)
 
     for config, path in dict.fromkeys((r.config, r.corpus) for r in runs if r.folder.arm in models):
         card = card_for(config, Corpus(path), pretrained.get(config.model.init))
         training_examples(Corpus(path), card.tokenizer, card.prefix)
     runs.sort(key=lambda run: study.seeds.index(run.folder.seed))
     return runs, list(dict.fromkeys(notes))
+
+
+def chosen(runs: Sequence[T], task: int | None) -> list[T]:
+    """The one run that a task of a job array takes, or else all."""
+    if task is not None and not 0 <= task < len(runs):
+        raise UserError(
+            f"There is no task {task}: the study's runs are 0 to {len(runs) - 1}. "
+            "--dry-run lists them."
+        )
+    return list(runs) if task is None else [runs[task]]
 
 
 def _check_data(config: RunConfig, corpus: Corpus) -> list[str]:
@@ -84,7 +100,7 @@ def _check_data(config: RunConfig, corpus: Corpus) -> list[str]:
     return []
 
 
-def _check_attention(arm: str, config: RunConfig) -> None:
+def check_attention(arm: str, config: RunConfig) -> None:
     """Traces the arm's attention, so that a fault in a user's function shows before training."""
     side = Side(config.attention, False, config.data.max_input_length, 0)
     x = jax.ShapeDtypeStruct((1, side.max_length, 2, 8), jnp.float32)

@@ -14,10 +14,11 @@ from bigbird_jax.errors import UserError
 from bigbird_jax.study.fingerprint import fingerprint
 from bigbird_jax.study.run_folder import RunFolder, stored_runs
 
-# These change when a run reports and saves, or where files lie, and never what it computes.
+# These change when a run reports and saves, or where things lie, and never what it computes.
 HARMLESS = (
     *("train.log_every", "train.checkpoint_every", "train.eval_every", "train.eval_examples"),
-    *("data.cache_dir", "data.tfds_dir", "take_turns"),
+    *("data.cache_dir", "data.tfds_dir", "take_turns", "compile_cache", "train.profile_steps"),
+    *("parallel.devices", "parallel.shard_state", "parallel.timeout_seconds"),
 )
 # These change the scores, and leave the weights as they are.
 SCORING = ("decode.", "eval.", "lead_sentences", "scored documents")

@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import json
 import logging
-import os
 import platform
+import re
 import sys
 import threading
 import traceback
@@ -17,14 +18,16 @@ from bigbird_jax.config.fields import flatten
 from bigbird_jax.config.loading import run_config
 from bigbird_jax.data.corpus import Corpus
 from bigbird_jax.errors import TrainingDiverged, UserError
+from bigbird_jax.hosts import ALONE, Hosts
 from bigbird_jax.monitor import Monitor
-from bigbird_jax.study import environment, evaluation
+from bigbird_jax.study import compile_cache, environment, evaluation, processes
 from bigbird_jax.study.run_folder import OUT_OF_MEMORY, RunFolder
 from bigbird_jax.systems.base import RunContext, System
 from bigbird_jax.systems.lead import Lead
 from bigbird_jax.systems.transformer import TransformerSystem
 from bigbird_jax.text import rouge
 from bigbird_jax.timing import Clock
+from bigbird_jax.training.sharding import layout_for
 
 SYSTEMS: dict[str, Callable[[RunContext], System]] = {
     "transformer": TransformerSystem,
@@ -34,23 +37,30 @@ LOGGED = (*rouge.KINDS, "eval_loss", "train_seconds", "compile_seconds", "second
 SAMPLES_SHOWN = 3
 
 
-def execute(folder: RunFolder, config: RunConfig, corpus: Corpus) -> None:
+def execute(folder: RunFolder, config: RunConfig, corpus: Corpus, hosts: Hosts = ALONE) -> None:
     """Fits, summarizes and scores, going on from what the folder holds. Writes result.json."""
-    monitor = Monitor(folder.label, folder.events)
+    monitor = Monitor(folder.label, folder.events if hosts.leads else None)
     with contextlib.closing(monitor):
         settings = flatten(dataclasses.asdict(config))
         monitor.hparams({"arm": folder.arm, "seed": folder.seed, **settings})
-        turns = folder.workdir / f".turns-{platform.node()}" if config.take_turns else None
+        takes_turns = config.take_turns and hosts.count == 1
+        turns = folder.workdir / f".turns-{platform.node()}" if takes_turns else None
         clock = Clock(config.quick_compile, turns)
-        context = RunContext(config, folder.seed, folder.path, clock, monitor)
+        place = _environment(folder, config, hosts)
+        context = RunContext(config, folder.seed, folder.path, clock, monitor, hosts)
         system = SYSTEMS[config.system](context)
         fitted = system.fit(corpus)
-        if fitted.changed:
+        if fitted.changed and hosts.leads:
             folder.set_aside()
         scored = list(corpus.scored(config.eval))
         predictions = evaluation.predict(system, scored, folder, context)
         # Before the trial of lengths, whose further programs are no cost of the run.
-        costs = clock.costs()
+        costs = _costs(hosts.gather(clock.costs()))
+        # The others wait here for the leader, and not in `leave`, which would time out.
+        trial_papers = config.eval.timing_papers
+        (trial,) = hosts.map(lambda n: evaluation.length_trial(system, scored, n), [trial_papers])
+        if not hosts.leads:
+            return
         result = {
             "arm": folder.arm,
             "seed": folder.seed,
@@ -61,11 +71,30 @@ def execute(folder: RunFolder, config: RunConfig, corpus: Corpus) -> None:
             "parameters": fitted.parameters,
             "attention_path": fitted.attention_path,
             **{name: cost or None for name, cost in costs.items()},
-            "length_trial": evaluation.length_trial(system, scored, config.eval.timing_papers),
-            "environment": environment.describe(),
+            "length_trial": trial,
+            "environment": place,
         }
         _show(monitor, result, predictions)
     folder.write("result.json", result)
+
+
+def _environment(folder: RunFolder, config: RunConfig, hosts: Hosts) -> dict[str, Any]:
+    """The leader's, naming any other hardware that shares in the run, or did before it resumed."""
+    own = environment.describe(layout_for(config, hosts).size)
+    kinds = hosts.gather(environment.hardware(own))
+    if hosts.leads:
+        earlier = folder.read("hardware.json") if folder.has_work() else None
+        kinds = list(dict.fromkeys(kinds + (earlier["kinds"] if earlier else [])))
+        folder.write("hardware.json", {"kinds": kinds})
+    return own | {"other_hardware": "; ".join(kinds[1:])}
+
+
+def _costs(of_processes: list[dict[str, float]]) -> dict[str, float]:
+    """The leader's times, and the highest peaks of memory."""
+    return {
+        name: max(costs[name] for costs in of_processes) if name.startswith("peak") else own
+        for name, own in of_processes[0].items()
+    }
 
 
 def _show(monitor: Monitor, result: dict[str, Any], predictions: list[dict[str, Any]]) -> None:
@@ -76,35 +105,46 @@ def _show(monitor: Monitor, result: dict[str, Any], predictions: list[dict[str, 
         monitor.texts(step, f"summaries/{number}", texts)
 
 
-def _exit_with_parent() -> None:
-    """Standard input is a pipe from the grid. If the grid is killed, no orphan trains on."""
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
+def _report(error: Exception, folder: RunFolder, hosts: Hosts) -> None:
+    """Records a failure as the run's result, or says it where that cannot be done."""
+    message = " ".join(str(error).split())
+    if isinstance(error, MemoryError) or "out of memory" in message.lower():
+        message = f"It ran out of memory ({message[:200]}). {OUT_OF_MEMORY}"
+    elif hosts.count > 1 and re.search("gloo|nccl", message, re.IGNORECASE):
+        message = f"It lost touch with another process ({message[:200]})."
+    elif not isinstance(error, UserError | TrainingDiverged | OSError):
+        traceback.print_exception(error)
+        message = f"{type(error).__name__}: {message}"
+    if hosts.leads:
+        with contextlib.suppress(OSError):
+            folder.write_failure(message)
+            return
+    print(f"{folder.label} failed in process {hosts.rank}: {message}", file=sys.stderr)
 
 
-def main(workdir: str, arm: str, seed: str, corpus: str) -> None:
-    """Runs what the folder's run.json asks for, and records a failure as the run's result."""
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+def main(order: str) -> int:
+    """Makes the run that the grid describes in JSON, and returns the exit status."""
+    threading.Thread(target=processes.exit_with_parent, daemon=True).start()
     # A failed save is reported once, and not again by each of orbax's tasks.
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)
-    folder = RunFolder(Path(workdir), arm, int(seed))
+    fields = json.loads(order)
+    workdir, arm, seed = fields["folder"]
+    folder, hosts = RunFolder(Path(workdir), arm, seed), Hosts(**fields["hosts"])
+    config, status = run_config(fields["config"]), 0
+    hosts.join(config.parallel.timeout_seconds, config.parallel.timeout_seconds)
     try:
-        config = run_config((folder.read("run.json") or {})["config"])
-        execute(folder, config, Corpus(Path(corpus)))
+        # JAX lets only one of several processes write, so the others would compile all the same.
+        if config.compile_cache and hosts.count == 1:
+            compile_cache.enable(folder)
+        execute(folder, config, Corpus(Path(fields["corpus"])), hosts)
     except KeyboardInterrupt:
-        sys.exit(130)
+        status = processes.INTERRUPTED
     except Exception as error:
-        message = " ".join(str(error).split())
-        if isinstance(error, MemoryError) or "out of memory" in message.lower():
-            message = f"It ran out of memory ({message[:200]}). {OUT_OF_MEMORY}"
-        elif not isinstance(error, UserError | TrainingDiverged | OSError):
-            traceback.print_exc()
-            message = f"{type(error).__name__}: {message}"
-        try:
-            folder.write_failure(message)
-        except OSError:
-            sys.exit(f"{folder.label} failed: {message}")
+        _report(error, folder, hosts)
+        status = processes.FAILED
+    hosts.leave()
+    return status
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    sys.exit(main(sys.argv[1]))

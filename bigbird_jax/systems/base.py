@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from bigbird_jax.config import RunConfig
 from bigbird_jax.data.corpus import Corpus
 from bigbird_jax.data.documents import Document
+from bigbird_jax.hosts import ALONE, Hosts
 from bigbird_jax.monitor import Monitor
 from bigbird_jax.timing import Clock
 
@@ -20,6 +21,8 @@ class RunContext:
     folder: Path
     clock: Clock
     monitor: Monitor
+    hosts: Hosts = ALONE
+    """Every process fits, and each summarizes some papers. Only the leader touches `folder`."""
 
 
 class Fitted(NamedTuple):

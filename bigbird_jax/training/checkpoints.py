@@ -20,11 +20,27 @@ KEPT = 2
 
 
 class Checkpoints:
-    """A folder for each of the last two saved steps. One gets its name only once it is whole."""
+    """A folder for each of the last two saved steps. One gets its name only once it is whole.
+
+    A checkpoint holds whole arrays, and says nothing of the devices that it came from.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.resolve()
-        self._orbax = ocp.Checkpointer(ocp.CompositeCheckpointHandler())
+        # One process saves and restores whole arrays, so orbax must wait for no other.
+        me = jax.process_index()
+        alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+        registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+        state = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
+        registry.add("state", ocp.args.StandardSave, state)
+        registry.add("state", ocp.args.StandardRestore, state)
+        progress = ocp.JsonCheckpointHandler(multiprocessing_options=alone)
+        registry.add("progress", ocp.args.JsonSave, progress)
+        options = ocp.CompositeOptions(multiprocessing_options=alone)
+        handler = ocp.CompositeCheckpointHandler(
+            composite_options=options, handler_registry=registry
+        )
+        self._orbax = ocp.Checkpointer(handler, multiprocessing_options=alone)
 
     def save(self, state: TrainState, costs: dict[str, float]) -> None:
         """Returns once the checkpoint is on disk. If that fails, earlier ones stay as they are."""
@@ -48,7 +64,7 @@ class Checkpoints:
     def restore(
         self, like: TrainState, mend: bool = True
     ) -> tuple[TrainState, dict[str, float]] | None:
-        """The newest sound checkpoint, if any, on the first device. `like` may be abstract.
+        """The newest sound checkpoint, if any, in NumPy arrays. `like` may be abstract.
 
         With `mend`, a damaged one is moved aside. Without, it is refused, and nothing is written.
         """
@@ -76,11 +92,7 @@ class Checkpoints:
         progress = json.loads((path / "progress" / "metadata").read_bytes())
         if progress["format_version"] > FORMAT_VERSION:
             raise UserError(f"{path} was written by a newer bigbird-jax. Upgrade to open it.")
-        here = jax.device_put(0, jax.local_devices()[0]).sharding
-        wanted = {
-            name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here)
-            for name, x in _by_name(like).items()
-        }
+        wanted = {name: np.empty(x.shape, x.dtype) for name, x in _by_name(like).items()}
         items = ocp.args.Composite(state=ocp.args.StandardRestore(wanted))
         arrays = self._orbax.restore(path, args=items)["state"]
         if _checksum(arrays) != progress["checksum"]:

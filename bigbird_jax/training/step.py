@@ -1,18 +1,21 @@
 """The loss, and one step of training as a pure function."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from bigbird_jax.config import TrainConfig
 from bigbird_jax.data.batches import Batch
-from bigbird_jax.models.layers import Dropout
-from bigbird_jax.models.transformer import ModelSpec, Params
+from bigbird_jax.models.layers import NO_DROPOUT, Dropout, Layer
+from bigbird_jax.models.transformer import ModelSpec, Params, Transformer
 from bigbird_jax.training import loss_scale
 from bigbird_jax.training.optimizer import learning_rate, make_optimizer
+from bigbird_jax.training.sharding import AXIS, ONE_DEVICE, STACKED, Layout, map_named, share_of
 
 
 class TrainState(NamedTuple):
@@ -21,6 +24,17 @@ class TrainState(NamedTuple):
     step: Array
     params: Params
     optimizer: Any
+
+
+class DocumentDropout(Dropout):
+    """Dropout with a key for each document, so that no mask depends on how a batch is divided."""
+
+    def fork(self, number: Array | int) -> "DocumentDropout":
+        keys_B = jax.vmap(lambda key: jax.random.fold_in(key, number))(self.key)
+        return DocumentDropout(self.rate, keys_B)
+
+    def __call__(self, x: Array) -> Array:
+        return jax.vmap(lambda key, row: Dropout(self.rate, key)(row))(self.key, x)
 
 
 def initial_state(config: TrainConfig, params: Params, precision: str = "float32") -> TrainState:
@@ -40,34 +54,45 @@ def summed_loss(logits_BxTxV: Array, batch: Batch, smoothing: float = 0) -> Arra
     return loss_BxT.sum(where=batch.target_mask_BxT)
 
 
+def document_loss(
+    model: Transformer, config: TrainConfig, batch: Batch, dropout: Dropout, remat: bool
+) -> Array:
+    """One forward pass: the training loss, summed over the batch's tokens."""
+    memory, _ = model.encode(batch.source_BxS, batch.source_mask_BxS, dropout, remat)
+    logits, _ = model.decode(memory, batch.source_mask_BxS, batch.previous_BxT, dropout, remat)
+    return summed_loss(logits, batch, config.label_smoothing)
+
+
 def train_step(
-    spec: ModelSpec, config: TrainConfig, state: TrainState, batch: Batch
+    spec: ModelSpec,
+    config: TrainConfig,
+    state: TrainState,
+    batch: Batch,
+    layout: Layout = ONE_DEVICE,
 ) -> tuple[TrainState, dict[str, Array]]:
-    """One update from batch_size * accumulate documents. Jit it with the state donated."""
+    """One update from batch_size * accumulate documents. Jit it with the state donated.
+
+    On several devices, rows with no target tokens fill the batch out to the layout's size.
+    """
     num_tokens = batch.target_mask_BxT.sum()
-    dropout = Dropout(config.dropout, jax.random.key(spec.seed + 2)).fork(state.step)
     is_scaled = isinstance(state.optimizer, loss_scale.Scaled)
     scale = state.optimizer.scale if is_scaled else 1
 
+    axes = map_named(layout.axis, state.params)
+    gradient = functools.partial(_gradient, spec, config, layout, axes)
+    if layout.mesh is not None:
+        # Each device runs the one-device model, so attention never meets the mesh.
+        weights, rows, same = layout.specs(state.params), PartitionSpec(AXIS), PartitionSpec()
+        gradient = jax.shard_map(
+            gradient,
+            mesh=layout.mesh,
+            in_specs=(weights, rows, rows, same, same),
+            out_specs=(same, weights),
+            check_vma=False,
+        )
     # Each part is divided by the whole batch's tokens, so the parts add up to its mean exactly.
-    @jax.value_and_grad
-    def share(params: Params, part: Batch, number: Array | int) -> Array:
-        model, mask = spec.bind(params), part.source_mask_BxS
-        memory, _ = model.encode(part.source_BxS, mask, dropout.fork(number), config.remat)
-        logits, _ = model.decode(
-            memory, mask, part.previous_BxT, dropout.fork(number), config.remat
-        )
-        return summed_loss(logits, part, config.label_smoothing) * (scale / num_tokens)
-
-    if config.accumulate == 1:
-        loss, grads = share(state.params, batch, 0)
-    else:
-        parts = jax.tree.map(lambda x: x.reshape(config.accumulate, -1, x.shape[1]), batch)
-        (loss, grads), _ = jax.lax.scan(
-            lambda total, x: (optax.tree.add(total, share(state.params, *x)), None),
-            (jnp.zeros(()), optax.tree.zeros_like(state.params)),
-            (parts, jnp.arange(config.accumulate)),
-        )
+    places_B = jnp.arange(len(batch.source_BxS))
+    loss, grads = gradient(state.params, batch, places_B, state.step, scale / num_tokens)
     loss, grads = optax.tree.scale(1 / scale, (loss, grads))
     optimizer = state.optimizer.inner if is_scaled else state.optimizer
     updates, optimizer = make_optimizer(config).update(grads, optimizer, state.params)
@@ -75,6 +100,7 @@ def train_step(
         "loss": loss,
         "gradient_norm": optax.tree.norm(grads),
         "learning_rate": learning_rate(config, state.step),
+        "tokens": num_tokens + batch.source_mask_BxS.sum(where=batch.target_mask_BxT[:, :1]),
     }
     params: Any = optax.apply_updates(state.params, updates)
     if is_scaled:
@@ -86,3 +112,58 @@ def train_step(
         metrics["gradient_norm"] = jnp.where(skipped, 0, metrics["gradient_norm"])
         metrics |= {"loss_scale": scale, "skipped": skipped}
     return TrainState(state.step + 1, params, optimizer), metrics
+
+
+def _gradient(
+    spec: ModelSpec,
+    config: TrainConfig,
+    layout: Layout,
+    axes: dict[str, int | None],
+    params: Params,
+    batch: Batch,
+    places_B: Array,
+    step: Array,
+    factor: Array,
+) -> tuple[Array, Params]:
+    """What one device does with its documents and its shards, and the sum over devices."""
+    key = jax.random.fold_in(jax.random.key(spec.seed + 2), step)
+    # Without remat, the backward pass would keep every layer's gathered weights.
+    remat = config.remat or layout.shard_state
+
+    @jax.value_and_grad
+    def one_pass(params: Params, part: Batch, places_B: Array) -> Array:
+        keys_B = jax.vmap(jax.random.fold_in, (None, 0))(key, places_B)
+        dropout = DocumentDropout(config.dropout, keys_B) if config.dropout else NO_DROPOUT
+        model = _gathering(spec, params, axes) if layout.shard_state else spec.bind(params)
+        return document_loss(model, config, part, dropout, remat) * factor
+
+    if (passes := share_of(config, layout.size).passes) == 1:
+        loss, grads = one_pass(params, batch, places_B)
+    else:
+        (loss, grads), _ = jax.lax.scan(
+            lambda total, x: (optax.tree.add(total, one_pass(params, *x)), None),
+            (jnp.zeros(()), optax.tree.zeros_like(params)),
+            jax.tree.map(lambda x: x.reshape(passes, -1, *x.shape[1:]), (batch, places_B)),
+        )
+    if layout.mesh is None:
+        return loss, grads
+    # A shard's gradient is summed already: the transpose of a gather is a scattered sum.
+    loss, unsplit = jax.lax.psum((loss, {k: x for k, x in grads.items() if axes[k] is None}), AXIS)
+    return loss, grads | unsplit
+
+
+def _gathering(spec: ModelSpec, shards: Params, axes: dict[str, int | None]) -> Transformer:
+    """The model on one device's shards. Each layer gathers its own weights when its turn comes."""
+
+    def whole(name: str, x: Array) -> Array:
+        if (axis := axes[name]) is None:
+            return x
+        return jax.lax.all_gather(x, AXIS, axis=axis - (STACKED in name), tiled=True)
+
+    def gather(side: str, layer: Layer) -> Layer:
+        return map_named(lambda k, x: whole(side + STACKED + k.removesuffix("/value"), x), layer)
+
+    model = spec.bind({k: x if STACKED in k else whole(k, x) for k, x in shards.items()})
+    model.encoder.gather = functools.partial(gather, "encoder")
+    model.decoder.gather = functools.partial(gather, "decoder")
+    return model

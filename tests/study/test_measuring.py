@@ -34,7 +34,7 @@ def test_an_idle_gpu_gets_a_warning(tmp_path, monkeypatch):
     (tmp_path / "nvidia-smi").chmod(0o755)
     assert "sits idle (Some Card)" in device_notes(on_cpu)[1]
     assert len(device_notes(on_cpu | {"backend": "gpu", "device_count": 1})) == 1
-    assert "3 of 4 sit idle" in device_notes(on_cpu | {"backend": "gpu", "device_count": 4})[1]
+    assert "3 of 4 sit idle" in device_notes(on_cpu | {"backend": "gpu", "device_count": 4}, 1)[1]
 
 
 def test_the_graph_image_tells_picks_from_fixed_blocks():
