@@ -18,6 +18,7 @@ FLAGS = {
     "train.eval_every": 6,
     "train.warmup_steps": 2,
     "model.architecture.vocab_size": 300,
+    "model.architecture.decoder_layers": 1,
     "data.max_input_length": 64,
     "data.max_target_length": 12,
     "decode.max_length": 12,

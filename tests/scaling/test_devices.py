@@ -12,7 +12,7 @@ from bigbird_jax.training.sharding import share_of, split_axis
 from tests.study.cases import ROOT
 
 # Each program takes seconds to compile. docs/scaling.md has the command for every arm and layout.
-SAMPLE = ("[bayes-sharded]", "[aft_sparse-copied]", "not learns")
+SAMPLE = ("[bayes-sharded]", "[bayes-copied]", "not learns")
 
 
 @pytest.mark.slow
