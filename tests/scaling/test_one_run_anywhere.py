@@ -84,7 +84,7 @@ def test_two_processes_survive_a_death_and_end_as_one_device_does(begun, alone, 
     statuses, outputs = both(*flags, devices=2, faults=({}, fault))
     assert statuses == [1, 1], outputs
     assert all("A process was lost" in output for output in outputs)
-    assert (workdirs[0] / FOLDER / "checkpoints/4").exists()
+    assert (workdirs[0] / FOLDER / "checkpoints/4").exists(), outputs
 
     statuses, outputs = both(devices=1)
     assert statuses == [0, 0], outputs
