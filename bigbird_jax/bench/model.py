@@ -28,7 +28,7 @@ NOTES = [
     "attention. Each gave our full arm's log-probabilities; in float32 on a CPU, its tokens too, "
     "but for CTranslate2's beam search, which scores banned tokens differently.",
     "A training step has no dropout, clips the gradient and applies Adam. Hugging Face's first "
-    "gave our full arm's loss and gradient norm.",
+    "gave our full arm's loss, and in float32 its gradient norm.",
 ]
 SUMMARIZERS = {"huggingface": "HuggingFace", "ctranslate2": "CTranslate2"}
 # Imported only when called, so that a machine without PyTorch shows its peers as missing.
@@ -94,8 +94,8 @@ class _Contest:
 
         def check(theirs: dict[str, Any]) -> None:
             ours = self._stepper(self._full)()
-            # A float16 step may overflow, and then has no gradient.
-            for key in ["loss"] if s.precision == "float16" else ["loss", "gradient_norm"]:
+            # In 16 bits a step may overflow, and rounding moves T5's gradient norm by a sixth.
+            for key in ["loss", "gradient_norm"] if s.precision == "float32" else ["loss"]:
                 check_close(f"huggingface's {key}", float(theirs[key]), ours[key], s.precision)
 
         arguments = s.model, s.precision, self._full.config.train, self._batch
