@@ -7,7 +7,7 @@ import concurrent.futures
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,6 @@ from jax.typing import DTypeLike
 
 from bigbird_jax.attention import reference
 
-# The tests put "xla" here, to run this file without a GPU.
-IMPLEMENTATION: Literal["xla", "cudnn"] = "cudnn"
 # cuDNN refuses some lengths, and takes every multiple of this.
 ALIGNMENT = 16
 # Of the largest value. A 16-bit type's rounding stays under a fifth of it.
@@ -48,7 +46,7 @@ def _attend(dtype: str, q_GxTxD: Array, k_GxSxD: Array, v_GxSxD: Array, bias: Ar
         return jnp.pad(x.astype(dtype), ((0, 0), (0, -x.shape[1] % ALIGNMENT), (0, 0)))
 
     q, k, v = map(aligned, (q_GxTxD, k_GxSxD, v_GxSxD))
-    fused = functools.partial(jax.nn.dot_product_attention, scale=1, implementation=IMPLEMENTATION)
+    fused = functools.partial(jax.nn.dot_product_attention, scale=1, implementation="cudnn")
     if bias.shape[1] == 1:
         output = fused(
             *(x[:, :, None] for x in (q, k, v)),
@@ -58,8 +56,8 @@ def _attend(dtype: str, q_GxTxD: Array, k_GxSxD: Array, v_GxSxD: Array, bias: Ar
     else:
         # The problems become the heads of one example, the shape whose bias gets a gradient.
         hidden = float(jnp.finfo(dtype).min) / 2
-        padding = ((0, 0), (0, 0), (0, -bias.shape[2] % ALIGNMENT))
-        bias = aligned(jnp.pad(jnp.maximum(bias, hidden), padding, constant_values=hidden))
+        padding = (0, 0), (0, q.shape[1] - bias.shape[1]), (0, k.shape[1] - bias.shape[2])
+        bias = jnp.maximum(jnp.pad(bias, padding, constant_values=hidden), hidden).astype(dtype)
         output = fused(*(x.swapaxes(0, 1)[None] for x in (q, k, v)), bias[None])[0].swapaxes(0, 1)
     return output[:, : q_GxTxD.shape[1]].astype(q_GxTxD.dtype)
 
