@@ -94,7 +94,7 @@ class _Contest:
 
         def check(theirs: dict[str, Any]) -> None:
             ours = self._stepper(self._full)()
-            # In 16 bits a step may overflow, and rounding moves T5's gradient norm by a sixth.
+            # In 16 bits a step may overflow, and autocast can move T5's gradient norm by a sixth.
             for key in ["loss", "gradient_norm"] if s.precision == "float32" else ["loss"]:
                 check_close(f"huggingface's {key}", float(theirs[key]), ours[key], s.precision)
 
