@@ -52,11 +52,13 @@ def attend_cached(
     scale = 1 if mix is aft else head_dim**-0.5 if scale is None else scale
     wide = jnp.promote_types(q_BxTxHxD.dtype, jnp.float32)
     over_heads = jax.vmap(lambda *args: mix(*args).output(), (1, 0, 0, 0, None), out_axes=1)
-    return jax.vmap(over_heads, (0, 0, 0, None, 0))(
+    # A bias that the rows shared would make AFT transpose them all into one product.
+    bias_Hx1xS = _row(bias, position, num_heads, num_keys)
+    return jax.vmap(over_heads)(
         q_BxTxHxD.astype(wide) * scale,
         k_BxHxDxS.swapaxes(2, 3).astype(wide),
         v_BxHxSxD.astype(wide),
-        _row(bias, position, num_heads, num_keys),
+        jnp.broadcast_to(bias_Hx1xS, (len(visible_BxS), *bias_Hx1xS.shape)),
         visible_BxS[:, None],
     ).astype(q_BxTxHxD.dtype)
 
