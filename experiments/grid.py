@@ -8,6 +8,7 @@ The same command again skips the runs that are finished, and resumes the rest.
 Exit status: 0 if every run finished, 1 if one did not, and 2 for a mistake in the command.
 """
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -75,8 +76,19 @@ def main(argv: Sequence[str]) -> int:
         print(
             f"Summaries are in {workdir}/ARM/seed_N/predictions.jsonl, and figures in results.json."
         )
-        print(f"Curves: tensorboard --logdir {workdir / 'tensorboard'}")
+        print(f"Curves: tensorboard --logdir {workdir / 'tensorboard'}", flush=True)
+        _report(workdir)
     return int(not finished)
+
+
+def _report(workdir: Path) -> None:
+    from bigbird_jax.report.build import write_report
+
+    try:
+        print(f"Report: {write_report(workdir)}")
+    except UserError as error:
+        # The runs themselves are sound, and the exit status speaks of them.
+        print(f"Warning: there is no report. {error}", file=sys.stderr)
 
 
 def _listing(study: StudyConfig, processes: int, task: int | None) -> str:

@@ -8,6 +8,7 @@ from bigbird_jax.config import fields
 from bigbird_jax.config.schema import RunConfig, StudyConfig
 from bigbird_jax.errors import UserError, suggest
 
+SELECTOR_ARMS = ("none", "table", "nearest", "pooled", "quest", "prior", "oracle")
 ARMS: dict[str, dict[str, Any]] = {
     "aft": {"attention.mixer": "aft", "attention.graph": "dense"},
     "bigbird": {"attention.mixer": "softmax", "attention.graph": "random"},
@@ -21,6 +22,7 @@ ARMS: dict[str, dict[str, Any]] = {
         "attention.graph": "huggingface_padded",
         "data.num_buckets": 1,
     },
+    **{name: {"attention.mixer": "softmax", "attention.graph": name} for name in SELECTOR_ARMS},
     "lead": {"system": "lead"},
 }
 
@@ -41,7 +43,10 @@ def arm_config(study: StudyConfig, arm: str) -> RunConfig:
             f"There is no arm named {name!r}. {suggest(name, [*ARMS, *study.overrides])} "
             "Define an arm of your own under config.overrides."
         )
-    changes = ARMS.get(name, {}) | study.overrides.get(name, {})
+    own = study.overrides.get(name, {})
+    # These names are likely ones for a user's own arm, which then owes nothing to ours.
+    is_users = name in SELECTOR_ARMS and own.keys() & set(SET_BY_ARMS)
+    changes = ({} if is_users else ARMS.get(name, {})) | own
     for point in points:
         path, _, text = point.partition("=")
         changes[path] = fields.parse(fields.find(RunConfig, path), text)

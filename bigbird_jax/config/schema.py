@@ -176,7 +176,7 @@ class EvalConfig:
     """The documents that are summarized and scored."""
 
     split: str = setting("test", "Tune on validation, and report on test.", choices=SPLITS)
-    num_examples: int = setting(32, "Size of the sample; 0 for the whole split.", at_least=0)
+    num_examples: int = setting(110, "Size of the sample; 0 for the whole split.", at_least=0)
     seed: int = setting(0, "Draws the sample, which all runs share.", at_least=0)
     timing_papers: int = setting(
         3, "Papers that are also timed at several lengths; 0 for none.", at_least=0

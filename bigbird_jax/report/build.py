@@ -5,7 +5,6 @@ import collections
 import contextlib
 import errno
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -56,8 +55,8 @@ def write_report(
         page, contents = _contents(workdir.resolve().name, read_runs(workdir), formats)
         outdated = _listed_files(output / FOLDER) - contents.keys()
         for name, content in contents.items():
-            _replace(output / FOLDER / name, content)
-        _replace(output / PAGE, page)
+            files.write_bytes(output / FOLDER / name, content)
+        files.write_bytes(output / PAGE, page)
         for name in outdated:
             (output / FOLDER / name).unlink(missing_ok=True)
     return output / PAGE
@@ -133,16 +132,3 @@ def _listed_files(folder: Path) -> set[str]:
 def _encoded(text: str) -> bytes:
     # JSON can hold half of a surrogate pair, and UTF-8 cannot.
     return text.encode(errors="replace")
-
-
-def _replace(path: Path, content: bytes) -> None:
-    """As `files.write_text` does. The folder's lock makes one name for the partial file enough."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -114,6 +114,8 @@ def hardware(run: Run) -> str:
     words = f"{facts.get('cpu') or 'an unnamed CPU'}, {facts.get('cores')} cores"
     if facts["backend"] != "cpu" or facts.get("device_count", 1) > 1:
         words = f"{facts.get('device_count', 1)} x {facts.get('device')} ({words})"
+    if facts.get("other_hardware"):
+        return f"the mixed hardware of {run.label} ({words}; {facts['other_hardware']})"
     processes = facts.get("process_count", 1)
     return words + f", {processes} processes" * (processes > 1)
 

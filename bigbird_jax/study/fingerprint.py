@@ -13,7 +13,15 @@ from bigbird_jax.config import RunConfig
 
 PACKAGE = Path(__file__).resolve().parents[1]
 # No run uses these for its numbers. What a config file sets is compared as settings.
-COMPUTE_NOTHING = ("cli.py", "summarizer.py", "bench", "configs", "experiments", "report")
+COMPUTE_NOTHING = (
+    "cli.py",
+    "summarizer.py",
+    "bench",
+    "configs",
+    "experiments",
+    "report",
+    "selection",
+)
 
 
 def fingerprint(config: RunConfig) -> dict[str, str]:
