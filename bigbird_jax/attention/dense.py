@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from bigbird_jax.attention import aft_blocks
 from bigbird_jax.attention.bias import Bias, NoBias, blocks_within
 from bigbird_jax.attention.head import Blocks, queries_at_once, to_blocks
 from bigbird_jax.attention.kernel import softmax_attention
@@ -15,7 +16,6 @@ from bigbird_jax.attention.mixers import (
     exp_bias,
     merge,
     softmax,
-    stable_exp,
 )
 
 AFT_BLOCK = 64
@@ -79,7 +79,7 @@ def _dense_aft(blocks: Blocks, causal: bool) -> Partial:
         if len(offset_M):
             columns_NxM = block_N[:, None] + offset_M
             columns_NxM = jnp.where(columns_NxM < num_blocks, columns_NxM, -1)
-            result = merge(result, blocks.mix_rows(aft, block_N, columns_NxM))
+            result = merge(result, aft_blocks.mix_rows(blocks, block_N, columns_NxM))
     if not causal:
         return result
     bias_NxTxS = blocks.bias.tiles(block_N, block_N[:, None], size)[:, 0]
@@ -102,13 +102,8 @@ def _aft_row_by_row(blocks: Blocks, causal: bool) -> Partial:
 
 def _aft_far(blocks: Blocks, near: int, causal: bool) -> Partial:
     """Each block over the blocks more than `near` away, as running sums from each end."""
-    content_NxSxD, top_Nx1xD = stable_exp(blocks.k, blocks.mask[:, :, None], axis=1)
-    sums = Partial(
-        (content_NxSxD * blocks.v).sum(1, keepdims=True),
-        content_NxSxD.sum(1, keepdims=True),
-        top_Nx1xD,
-    )
-    zero_1xD = jnp.zeros_like(top_Nx1xD[0])
+    sums = aft_blocks.content_of(blocks).sums()
+    zero_1xD = jnp.zeros_like(sums.log_scale[0])
     nothing = Partial(zero_1xD, zero_1xD, zero_1xD + EMPTY)
 
     def one_side(weight: Array, reverse: bool) -> Partial:

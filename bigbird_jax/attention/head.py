@@ -8,19 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bigbird_jax.attention.bias import Bias, RelativeBias
+from bigbird_jax.attention.bias import Bias
 from bigbird_jax.attention.graph import BlockPattern, Graph, best_blocks, build_graph
 from bigbird_jax.attention.mixers import (
     Mixer,
     Partial,
     Weight,
-    aft,
-    exp_bias,
     merge_along,
     softmax,
-    stable_exp,
 )
-from bigbird_jax.attention.products import matmul
 
 T = TypeVar("T")
 # (rows_N, their attention [N, T, ...], their listed blocks' weights [N, M, T, ...]) -> [N, ...]
@@ -56,12 +52,10 @@ class Blocks:
         """The keys, values, bias and visibility of each row's listed blocks, end to end."""
         k, v, bias_NxMxTxS, visible = self._gather_cells(rows_N, columns_NxM)
         k, v, visible = (jax.lax.collapse(x, 1, 3) for x in (k, v, visible))
-        return k, v, _side_by_side(bias_NxMxTxS), visible[:, None]
+        return k, v, side_by_side(bias_NxMxTxS), visible[:, None]
 
     def mix_rows(self, mixer: Mixer, rows_N: Array, columns_NxM: Array) -> Partial:
         """[N, T, ...]: each row's attention over all its listed blocks together."""
-        if mixer is aft:
-            return self._mix_aft(rows_N, columns_NxM, None)[0]
         return self.in_chunks(
             lambda rows, columns: jax.vmap(mixer)(self.q[rows], *self.gather(rows, columns)),
             rows_N,
@@ -72,8 +66,6 @@ class Blocks:
         self, mixer: Mixer, rows_N: Array, columns_NxM: Array, measure: Measure[T]
     ) -> tuple[Partial, T]:
         """The same, and a measure of each listed block's weight in it."""
-        if mixer is aft:
-            return self._mix_aft(rows_N, columns_NxM, measure)
 
         def mix(rows_N: Array, columns_NxM: Array) -> tuple[Partial, T]:
             k, v, bias, visible = self._gather_cells(rows_N, columns_NxM)
@@ -85,14 +77,14 @@ class Blocks:
         return self.in_chunks(mix, rows_N, columns_NxM)
 
     def in_chunks(
-        self, function: Callable[[Array, Array], T], rows_N: Array, columns_NxM: Array
+        self, function: Callable[..., T], rows_N: Array, columns_NxM: Array, *more: Array
     ) -> T:
         """`function` of the rows; on a CPU, of as many at a time as its cache holds."""
         logits = columns_NxM.size * self.mask.shape[1] ** 2
         count = min(len(rows_N), -(-logits // LOGITS_AT_ONCE))
         if count < 2 or jax.default_backend() != "cpu":
-            return function(rows_N, columns_NxM)
-        chunks = [to_blocks(x, -(-len(rows_N) // count)) for x in (rows_N, columns_NxM)]
+            return function(rows_N, columns_NxM, *more)
+        chunks = [to_blocks(x, -(-len(rows_N) // count)) for x in (rows_N, columns_NxM, *more)]
         results = jax.lax.map(jax.checkpoint(lambda x: function(*x), prevent_cse=False), chunks)
         return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[: len(rows_N)], results)
 
@@ -106,37 +98,9 @@ class Blocks:
         bias = self.bias.tiles(rows_N, index_NxM, self.mask.shape[1])
         return self.k[index_NxM], self.v[index_NxM], bias, visible_NxMxS
 
-    def _mix_aft(
-        self, rows_N: Array, columns_NxM: Array, measure: Measure[Any] | None
-    ) -> tuple[Partial, Any]:
-        """`mixers.aft`, with each exponential taken once, before the blocks are gathered."""
-        content_NxSxD, top_Nx1xD = stable_exp(self.k, self.mask[:, :, None], axis=1)
-        terms = content_NxSxD * self.v
-        # One product gives both sums, unless the denominator is wanted block by block.
-        terms = terms if measure else jnp.concatenate([terms, content_NxSxD], axis=2)
 
-        def mix(rows_N: Array, columns_NxM: Array) -> tuple[Partial, Any]:
-            index_NxM, listed = jnp.maximum(columns_NxM, 0), columns_NxM[:, :, None, None] >= 0
-            where = rows_N, index_NxM, self.mask.shape[1]
-            if isinstance(self.bias, RelativeBias):
-                position_NxMxTxS = RelativeBias(exp_bias(self.bias.table)).tiles(*where)
-            else:
-                position_NxMxTxS = exp_bias(self.bias.tiles(*where))
-            scale_NxMx1xD, top = stable_exp(top_Nx1xD[index_NxM], listed, axis=1)
-            scaled = terms[index_NxM] * jnp.tile(scale_NxMx1xD, 1 if measure else 2)
-            sums = matmul(_side_by_side(position_NxMxTxS), jax.lax.collapse(scaled, 1, 3))
-            numerator, denominator = jnp.split(sums, [self.q.shape[2]], axis=2)
-            numerator *= jax.nn.sigmoid(self.q[rows_N])
-            if measure is None:
-                return Partial(numerator, denominator, top[:, 0]), None
-            cells = matmul(position_NxMxTxS, content_NxSxD[index_NxM] * scale_NxMx1xD)
-            mixed = Partial(numerator, cells.sum(1), top[:, 0])
-            return mixed, measure(rows_N, mixed, Weight(cells, top))
-
-        return self.in_chunks(mix, rows_N, columns_NxM)
-
-
-def _side_by_side(tiles_NxMxTxS: Array) -> Array:
+def side_by_side(tiles_NxMxTxS: Array) -> Array:
+    """[N, T, M * S]."""
     return jax.lax.collapse(tiles_NxMxTxS.swapaxes(1, 2), 2, 4)
 
 

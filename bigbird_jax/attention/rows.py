@@ -1,6 +1,6 @@
 """Attention of some of a head's query blocks, each over its listed blocks or over all of them.
 
-Any mixer can go through `Blocks.mix_rows` and `Blocks.mix_cells`. Softmax has quicker ways.
+Any mixer can go through `Blocks.mix_rows` and `Blocks.mix_cells`. Ours have quicker ways.
 """
 
 import functools
@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from bigbird_jax.attention import aft_blocks
 from bigbird_jax.attention.head import Head, Measure, T, queries_at_once, to_blocks
 from bigbird_jax.attention.kernel import softmax_attention
-from bigbird_jax.attention.mixers import EMPTY, Partial, Weight, softmax
+from bigbird_jax.attention.mixers import EMPTY, Partial, Weight, aft, softmax
 from bigbird_jax.attention.products import matmul, matmul_transposed
 
 
@@ -19,7 +20,7 @@ def output(head: Head, rows_N: Array, columns_NxM: Array | None, fused: str | No
     """[N, T, D]. With no columns listed, the rows see everything."""
     if head.mixer is not softmax or not len(rows_N):
         listed_NxM = head.everything(rows_N) if columns_NxM is None else columns_NxM
-        return head.mix_rows(head.mixer, rows_N, listed_NxM).output()
+        return partial(head, rows_N, listed_NxM).output()
     if columns_NxM is None:
         result = softmax_attention(fused, *_problems(head, rows_N, None))
         return result.reshape(len(rows_N), *head.q.shape[1:])
@@ -31,12 +32,21 @@ def output(head: Head, rows_N: Array, columns_NxM: Array | None, fused: str | No
     )
 
 
+def partial(head: Head, rows_N: Array, columns_NxM: Array) -> Partial:
+    """The same, in a form that merges with more."""
+    if head.mixer is aft:
+        return aft_blocks.mix_rows(head, rows_N, columns_NxM)
+    return head.mix_rows(head.mixer, rows_N, columns_NxM)
+
+
 def weighed(
     head: Head, rows_N: Array, columns_NxM: Array | None, measure: Measure[T]
 ) -> tuple[Partial, T]:
     """The rows' attention, [N, T, ...], and a measure of each listed block's weight in it."""
     if head.mixer is not softmax or not len(rows_N):
         listed_NxM = head.everything(rows_N) if columns_NxM is None else columns_NxM
+        if head.mixer is aft:
+            return aft_blocks.mix_cells(head, rows_N, listed_NxM, measure)
         return head.mix_cells(head.mixer, rows_N, listed_NxM, measure)
     mix = functools.partial(_weighed_softmax, head, measure)
     return mix(rows_N, None) if columns_NxM is None else head.in_chunks(mix, rows_N, columns_NxM)

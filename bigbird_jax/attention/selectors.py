@@ -66,7 +66,7 @@ def quest(head: Head) -> Array:
 def prior(head: Head) -> Array:
     """The Bayesian selector's prior, with no GP."""
     block_N = jnp.arange(len(head.mask))
-    fixed = head.mix_rows(head.mixer, block_N, head.graph.fixed_NxM)
+    fixed = rows.partial(head, block_N, head.graph.fixed_NxM)
     return head.best(prior_for(head, fixed).at(block_N, head.everything(block_N))[0])
 
 

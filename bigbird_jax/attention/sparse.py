@@ -36,7 +36,7 @@ def attend_sparse(
     columns_NxM = jnp.concatenate([graph.fixed_NxM, extra_NxM], axis=1)
     if remainder:
         rest = attend_remainder(head, picks_NxM)
-        output_NxTxD = merge(head.mix_rows(head.mixer, block_N, columns_NxM), rest).output()
+        output_NxTxD = merge(rows.partial(head, block_N, columns_NxM), rest).output()
     else:
         output_NxTxD = rows.output(head, block_N, columns_NxM, fused)
     global_MxTxD = rows.output(head, graph.global_M, None, fused)
