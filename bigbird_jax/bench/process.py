@@ -19,7 +19,7 @@ class BenchmarkFailed(Exception):
 def environment() -> dict[str, str]:
     """The variables that every contestant runs under. The user's own values win."""
     # Imported late, so that each fresh process need not load the grid.
-    from bigbird_jax.study.grid import MALLOC
+    from bigbird_jax.study.processes import MALLOC
 
     # JAX would otherwise claim most of a GPU's memory, and leave PyTorch none.
     shared = MALLOC | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
