@@ -93,6 +93,9 @@ class Race:
     def time_target(self, ours: str, other: str, factor: float) -> dict[str, Any]:
         """Whether ours takes no more than that many times as long."""
         text = f"{self.work}: time of {ours} over {other}"
+        paths = [self._details.get(name, {}).get("path") for name in (ours, other)]
+        if all(paths) and paths[0] != paths[1]:
+            text += f" (unlike paths: {paths[0]} over {paths[1]})"
         return target(text, self.ratio(ours, other), "at most", factor)
 
 

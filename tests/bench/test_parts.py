@@ -82,3 +82,13 @@ def test_mistakes_are_refused_before_anything_is_measured(arguments, message, mo
     monkeypatch.setattr(process, "call", pytest.fail)
     with pytest.raises(UserError, match=message):
         bench.main(arguments.split())
+
+
+def test_a_target_that_compares_fused_with_unfused_says_so():
+    contest = Race("work")
+    for name, path in (("aft", "portable"), ("bayes", "cudnn"), ("bigbird", "cudnn")):
+        contest.add(name, Entry(list), path=path)
+    assert [contest.time_target(name, "bigbird", 1)["target"] for name in ("aft", "bayes")] == [
+        "work: time of aft over bigbird (unlike paths: portable over cudnn)",
+        "work: time of bayes over bigbird",
+    ]
