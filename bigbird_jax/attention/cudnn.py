@@ -22,6 +22,8 @@ from bigbird_jax.attention import reference
 ALIGNMENT = 16
 # Of the largest value. A 16-bit type's rounding stays under a fifth of it.
 TOLERANCE = 0.05
+# The bias of a hidden key. These are JAX's own: cuDNN errs when it subtracts two larger ones.
+HIDDEN = {"bfloat16": -(2.0**41), "float16": -(2.0**15)}
 
 
 def usable(dtype: DTypeLike, head_dim: int) -> bool:
@@ -48,14 +50,18 @@ def _attend(dtype: str, q_GxTxD: Array, k_GxSxD: Array, v_GxSxD: Array, bias: Ar
     q, k, v = map(aligned, (q_GxTxD, k_GxSxD, v_GxSxD))
     fused = functools.partial(jax.nn.dot_product_attention, scale=1, implementation="cudnn")
     if bias.shape[1] == 1:
+        count_G = jnp.maximum((bias[:, 0] > -jnp.inf).sum(1, dtype=jnp.int32), 1)
+        # A hidden key may be a copy of a real one, so it must not matter what cuDNN leaves there.
+        counted_GxSx1 = jnp.arange(k.shape[1])[:, None] < count_G[:, None, None]
+        k, v = (jnp.where(counted_GxSx1, x, 0) for x in (k, v))
         output = fused(
             *(x[:, :, None] for x in (q, k, v)),
             query_seq_lengths=jnp.full(len(q), q.shape[1], jnp.int32),
-            key_value_seq_lengths=jnp.maximum((bias[:, 0] > -jnp.inf).sum(1, dtype=jnp.int32), 1),
+            key_value_seq_lengths=count_G,
         )[:, :, 0]
     else:
         # The problems become the heads of one example, the shape whose bias gets a gradient.
-        hidden = float(jnp.finfo(dtype).min) / 2
+        hidden = HIDDEN[dtype]
         padding = (0, 0), (0, q.shape[1] - bias.shape[1]), (0, k.shape[1] - bias.shape[2])
         bias = jnp.maximum(jnp.pad(bias, padding, constant_values=hidden), hidden).astype(dtype)
         output = fused(*(x.swapaxes(0, 1)[None] for x in (q, k, v)), bias[None])[0].swapaxes(0, 1)

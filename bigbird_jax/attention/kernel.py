@@ -88,4 +88,7 @@ batching.primitive_batchers[_tangent_p] = _batched
 
 @softmax_attention.defjvp
 def _jvp(fused: str | None, inputs: Sequence[Array], tangents: Sequence[Array]) -> Any:
-    return softmax_attention(fused, *inputs), _tangent_p.bind(*inputs, *tangents, fused=fused)
+    # Inside `shard_map`, adding this makes them all vary over the same axes, as the gradients do.
+    zero = functools.reduce(jnp.add, (jnp.zeros_like(x, shape=()) for x in inputs))
+    arguments = (x + zero for x in (*inputs, *tangents))
+    return softmax_attention(fused, *inputs), _tangent_p.bind(*arguments, fused=fused)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bigbird_jax.attention import BlockPattern, attend, head, reference
+from bigbird_jax.attention import BlockPattern, attend, cudnn, head, reference
 from bigbird_jax.attention.api import attention_path
 from tests.attention.cases import GRAPHS, PATTERN, assert_matches_reference, inputs, make_bias
 
@@ -58,6 +58,21 @@ def test_the_kernel_takes_forward_mode_second_derivatives_and_vmap():
         np.testing.assert_allclose(a, b, atol=2e-4)
 
 
+def test_a_shared_bias_gets_its_gradient_inside_a_users_shard_map():
+    (*qkv, _), bias = inputs((24,)), make_bias("relative", 0)
+    mesh, spec = jax.sharding.Mesh(jax.devices()[:1], "batch"), jax.sharding.PartitionSpec
+
+    def plain(qkv, bias):
+        return attend(*qkv, bias=bias).output
+
+    def gradient(function):
+        return jax.jit(jax.grad(lambda bias: (function(qkv, bias) ** 2).sum()))(bias).table
+
+    split = spec("batch")
+    sharded = jax.shard_map(plain, mesh=mesh, in_specs=(split, spec()), out_specs=split)
+    np.testing.assert_allclose(gradient(sharded), gradient(plain), atol=1e-5)
+
+
 @pytest.mark.usefixtures("_gpu")
 @pytest.mark.parametrize(
     ("graph", "bias", "dtype"),
@@ -76,6 +91,18 @@ def test_the_fused_path_matches_the_equation(graph, bias, dtype):
     low = (jnp.asarray(x, dtype) for x in qkv)
     tolerance = 0.01 if dtype == "float16" else 0.08
     assert_matches_reference(*low, mask, make_bias(bias, 0), "softmax", tolerance, **options)
+
+
+def test_cudnn_is_given_no_huge_bias_and_not_trusted_with_hidden_keys_gradients(monkeypatch):
+    def careless(q, k, v, bias=None, **options):
+        assert bias is None or bias.min() == -(2.0**41)
+        return q + (k + v).sum(1, keepdims=True)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", careless)
+    x, bias = jnp.ones((1, 4, 8)), jnp.array([[[0, 0, 0, -jnp.inf]]])
+    cudnn._attend("bfloat16", x, x, x, jnp.tile(bias, (1, 4, 1)))
+    for gradient in cudnn.backward("bfloat16")(x, x, x, bias, x)[1:3]:
+        np.testing.assert_array_equal(gradient[0, :, 0], [4, 4, 4, 0])
 
 
 @pytest.mark.usefixtures("_gpu")
