@@ -51,9 +51,12 @@ def softmax_prior(head: Head) -> Prior:
     weight_NxS, top_Nx1 = stable_exp((k_NxSxD * typical_q_D).sum(2), head.mask, axis=1)
     appeal_N = (k_NxD * typical_q_D).sum(1)
     peak_N = jnp.log(weight_NxS.sum(1) / count_N) + top_Nx1[:, 0] - appeal_N
+    # A cell of one logit has no spread, and standardising would make a signal of its rounding.
+    has_spread = head.mask.shape[1] > 1
+    peak_N = peak_N if has_spread else jnp.zeros_like(peak_N)
 
     def terms(score: Array, square: Array, bias: Array, count: Array) -> tuple[Array, list[Array]]:
-        variance = jnp.maximum(square - score**2, 0)
+        variance = jnp.maximum(square - score**2, 0) if has_spread else jnp.zeros_like(score)
         pooled, deviation = score + bias, jnp.sqrt(variance)
         return pooled + deviation + jnp.log(count), [pooled, variance, deviation]
 

@@ -14,7 +14,8 @@ from bigbird_jax.attention.mixers import Partial, aft, softmax, stable_exp
 
 def attend_remainder(head: Head, picks_NxM: Array) -> Partial:
     """[N, T, ...]: each row's attention over the stand-ins of the blocks that it left out."""
-    left_out_NxN = head.graph.open_NxN & ~listed(picks_NxM, len(head.mask))
+    # Hugging Face's graphs span padded blocks too, which have nothing to stand in for.
+    left_out_NxN = head.graph.open_NxN & ~listed(picks_NxM, len(head.mask)) & head.mask.any(1)
 
     def mix(k_NxD: Array, v_NxD: Array, offset_N: Array | float) -> Partial:
         bias_NxN = head.pooled_bias() + offset_N

@@ -73,3 +73,10 @@ def test_a_users_mixer_gets_each_blocks_mean_as_its_stand_in():
         0, keys @ q[0, 21, 0] + np.log(4) * (np.arange(len(keys)) >= 4 * sees.sum())
     )
     np.testing.assert_allclose(result.output[0, 21, 0], weight @ values / weight.sum(), atol=1e-5)
+
+
+def test_padded_blocks_have_no_stand_in_under_hugging_faces_graph():
+    q, k, v, mask = inputs((45,), padded=80, heads=1)
+    options = {"pattern": PATTERN, "selector": "huggingface_padded", "remainder": True}
+    output = attend(q, k, np.ones_like(v), mask=mask, **options).output
+    np.testing.assert_allclose(output[mask], 1, atol=1e-5)

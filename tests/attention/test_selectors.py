@@ -163,3 +163,10 @@ def test_expected_improvement_is_the_integral():
     z = mean / deviation
     wanted = deviation * (scipy.stats.norm.pdf(z) + z * scipy.stats.norm.cdf(z))
     np.testing.assert_allclose(got, np.log(wanted), atol=2e-3)
+
+
+def test_rounding_does_not_steer_the_search_in_blocks_of_one_token():
+    q, k, v, mask = inputs((45, 0, 3), padded=150, dim=3, heads=1)
+    options = {"pattern": BlockPattern(1, 3, 2, 1), "selector": "bayes"}
+    padded = attend(q, k, v, mask=mask, **options).extra[:1, :, :45]
+    np.testing.assert_array_equal(padded, attend(*(x[:1, :45] for x in (q, k, v)), **options).extra)
