@@ -68,17 +68,21 @@ class Blocks:
             columns_NxM,
         )
 
-    def mix_cells(
+    def mix_cells(self, mixer: Mixer, rows_N: Array, columns_NxM: Array) -> Partial:
+        """[N, M, T, ...]: each row's attention over each of its listed blocks apart."""
+        k, v, bias, visible = self._gather_cells(rows_N, columns_NxM)
+        mix_row = jax.vmap(mixer, in_axes=(None, 0, 0, 0, 0))
+        return jax.vmap(mix_row)(self.q[rows_N], k, v, bias, visible[:, :, None])
+
+    def weigh_cells(
         self, mixer: Mixer, rows_N: Array, columns_NxM: Array, measure: Measure[T]
     ) -> tuple[Partial, T]:
-        """The same, and a measure of each listed block's weight in it."""
+        """`mix_rows`, and a measure of each listed block's weight in it."""
         if mixer is aft:
             return self._mix_aft(rows_N, columns_NxM, measure)
 
         def mix(rows_N: Array, columns_NxM: Array) -> tuple[Partial, T]:
-            k, v, bias, visible = self._gather_cells(rows_N, columns_NxM)
-            mix_row = jax.vmap(mixer, in_axes=(None, 0, 0, 0, 0))
-            cells = jax.vmap(mix_row)(self.q[rows_N], k, v, bias, visible[:, :, None])
+            cells = self.mix_cells(mixer, rows_N, columns_NxM)
             total = merge_along(cells, axis=1)
             return total, measure(rows_N, total, Weight(*cells[1:]))
 

@@ -1,6 +1,6 @@
 """Attention of some of a head's query blocks, each over its listed blocks or over all of them.
 
-Any mixer can go through `Blocks.mix_rows` and `Blocks.mix_cells`. Softmax has quicker ways.
+Any mixer can go through `Blocks.mix_rows` and `Blocks.weigh_cells`. Softmax has quicker ways.
 """
 
 import functools
@@ -37,7 +37,7 @@ def weighed(
     """The rows' attention, [N, T, ...], and a measure of each listed block's weight in it."""
     if head.mixer is not softmax or not len(rows_N):
         listed_NxM = head.everything(rows_N) if columns_NxM is None else columns_NxM
-        return head.mix_cells(head.mixer, rows_N, listed_NxM, measure)
+        return head.weigh_cells(head.mixer, rows_N, listed_NxM, measure)
     mix = functools.partial(_weighed_softmax, head, measure)
     return mix(rows_N, None) if columns_NxM is None else head.in_chunks(mix, rows_N, columns_NxM)
 

@@ -23,10 +23,11 @@ def setting(
     at_least: float = -math.inf,
     above: float = -math.inf,
     below: float = math.inf,
+    kw_only: bool = False,
 ) -> T:
     """A dataclass field with its help text and the values that it may take."""
     rules = {"choices": choices, "at_least": at_least, "above": above, "below": below}
-    return dataclasses.field(default=default, metadata={"help": help, **rules})
+    return dataclasses.field(default=default, kw_only=kw_only, metadata={"help": help, **rules})
 
 
 def settings_of(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any]]]:

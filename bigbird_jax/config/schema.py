@@ -98,8 +98,10 @@ class AttentionConfig:
     num_window: int = setting(3, "Blocks in the window; odd.", at_least=1)
     num_global: int = setting(2, "Blocks that see, and are seen by, all.", at_least=0)
     num_extra: int = setting(3, "Blocks that the selector picks for each row.", at_least=0)
-    remainder: bool = setting(False, "Let each unselected block stand in as one key.")
-    fused: bool = setting(True, "Use a GPU's fused attention kernels, where they apply.")
+    remainder: bool = setting(False, "Let each unselected block stand in as one key.", kw_only=True)
+    fused: bool = setting(
+        True, "Use a GPU's fused attention kernels, where they apply.", kw_only=True
+    )
     rounds: int = setting(3, "Rounds of Bayesian optimisation.", at_least=1)
     acquisition: str = setting(
         "ucb", "How the Bayesian selector ranks blocks.", choices=("ucb", "ei", "thompson", "mean")
