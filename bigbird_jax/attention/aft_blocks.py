@@ -59,10 +59,10 @@ def mix_rows(blocks: Blocks, rows_N: Array, columns_NxM: Array) -> Partial:
     return _gated(blocks, rows_N, merge(band, merge_along(cells, axis=1)))
 
 
-def mix_cells(
+def weigh_cells(
     blocks: Blocks, rows_N: Array, columns_NxM: Array, measure: Measure[T]
 ) -> tuple[Partial, T]:
-    """As `Blocks.mix_cells`."""
+    """As `Blocks.weigh_cells`."""
     content = content_of(blocks)
 
     def mix(rows_N: Array, columns_NxM: Array) -> tuple[Partial, T]:
