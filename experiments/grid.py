@@ -30,6 +30,9 @@ def main(argv: Sequence[str]) -> int:
         "--dry-run", action="store_true", help="list the runs with their sizes, and make none"
     )
     parser.add_argument("--task", type=int, metavar="N", help="make only run N, counting from 0")
+    parser.add_argument(
+        "--no-report", action="store_true", help="leave report.html to experiments.report"
+    )
     several = parser.add_argument_group("several processes, each given the same command")
     several.add_argument("--processes", type=int, default=1, metavar="N", help="how many")
     several.add_argument("--process-id", type=int, metavar="I", help="this one's number, from 0")
@@ -77,7 +80,8 @@ def main(argv: Sequence[str]) -> int:
             f"Summaries are in {workdir}/ARM/seed_N/predictions.jsonl, and figures in results.json."
         )
         print(f"Curves: tensorboard --logdir {workdir / 'tensorboard'}", flush=True)
-        _report(workdir)
+        if not arguments.no_report:
+            _report(workdir)
     return int(not finished)
 
 
@@ -86,7 +90,7 @@ def _report(workdir: Path) -> None:
 
     try:
         print(f"Report: {write_report(workdir)}")
-    except UserError as error:
+    except (UserError, OSError) as error:
         # The runs themselves are sound, and the exit status speaks of them.
         print(f"Warning: there is no report. {error}", file=sys.stderr)
 

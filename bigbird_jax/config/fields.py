@@ -23,10 +23,14 @@ def setting(
     at_least: float = -math.inf,
     above: float = -math.inf,
     below: float = math.inf,
+    kw_only: bool = False,
 ) -> T:
-    """A dataclass field with its help text and the values that it may take."""
+    """A dataclass field with its help text and the values that it may take.
+
+    A field that is added before released ones is `kw_only`, so that they keep their positions.
+    """
     rules = {"choices": choices, "at_least": at_least, "above": above, "below": below}
-    return dataclasses.field(default=default, metadata={"help": help, **rules})
+    return dataclasses.field(default=default, metadata={"help": help, **rules}, kw_only=kw_only)
 
 
 def settings_of(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any]]]:

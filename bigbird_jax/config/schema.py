@@ -81,6 +81,7 @@ class ModelConfig:
         "float32",
         "Of matrix products. Weights, norms and softmax stay in float32.",
         choices=("float32", "bfloat16", "float16"),
+        kw_only=True,
     )
     architecture: Architecture = field(default_factory=Architecture)
 
@@ -98,8 +99,10 @@ class AttentionConfig:
     num_window: int = setting(3, "Blocks in the window; odd.", at_least=1)
     num_global: int = setting(2, "Blocks that see, and are seen by, all.", at_least=0)
     num_extra: int = setting(3, "Blocks that the selector picks for each row.", at_least=0)
-    remainder: bool = setting(False, "Let each unselected block stand in as one key.")
-    fused: bool = setting(True, "Use a GPU's fused attention kernels, where they apply.")
+    remainder: bool = setting(False, "Let each unselected block stand in as one key.", kw_only=True)
+    fused: bool = setting(
+        True, "Use a GPU's fused attention kernels, where they apply.", kw_only=True
+    )
     rounds: int = setting(3, "Rounds of Bayesian optimisation.", at_least=1)
     acquisition: str = setting(
         "ucb", "How the Bayesian selector ranks blocks.", choices=("ucb", "ei", "thompson", "mean")
@@ -196,15 +199,19 @@ class RunConfig:
     )
     lead_sentences: int = setting(6, "The N of Lead-N.", at_least=1)
     quick_compile: bool = setting(False, "Compile sooner and run slower: not for timings.")
-    compile_cache: bool = setting(True, "Keep a run's compiled programs, for when it resumes.")
+    compile_cache: bool = setting(
+        True, "Keep a run's compiled programs, for when it resumes.", kw_only=True
+    )
     take_turns: bool = setting(
-        False, "Runs that share a work folder and a host take turns at whatever is timed."
+        False,
+        "Runs that share a work folder and a host take turns at whatever is timed.",
+        kw_only=True,
     )
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     attention: AttentionConfig = field(default_factory=AttentionConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
-    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig, kw_only=True)
     decode: DecodeConfig = field(default_factory=DecodeConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
 
@@ -221,7 +228,10 @@ class StudyConfig(RunConfig):
         (0,), "One run of each arm for each seed.", at_least=0, below=2**31
     )
     sweep_split: str = setting(
-        "validation", "Stands in for eval.split in a study with a sweep.", choices=SPLITS
+        "validation",
+        "Stands in for eval.split in a study with a sweep.",
+        choices=SPLITS,
+        kw_only=True,
     )
     overrides: dict[str, dict[str, Any]] = field(default_factory=dict)
     """For each arm, values under dotted field names."""

@@ -59,4 +59,6 @@ def _bears_on(path: str, config: RunConfig) -> bool:
         return config.attention.mixer == "aft"
     if name == "softmax_decoder":
         return config.attention.mixer != "softmax"
+    if name == "num_extra" and config.attention.graph == "none":
+        return False
     return name not in OF_SPARSE_GRAPHS or config.attention.graph != "dense"

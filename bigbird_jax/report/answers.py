@@ -183,7 +183,10 @@ def _against_baseline(timing: Timing) -> list[str]:
 def _linearity(timings: Sequence[Timing]) -> Answer:
     timings = [timing for timing in timings if timing.growth]
     if not timings:
-        details = ["Set eval.timing_papers above 0 to time the same papers at several lengths."]
+        details = [
+            "The trial needs eval.timing_papers above 0, and papers long enough to fill two of "
+            "its eval.timing_lengths. Runs from before it existed have none."
+        ]
         return Answer(QUESTIONS[2], "Not measured: no run has a trial of lengths.", details)
     details, counts = [], []
     for timing in timings:

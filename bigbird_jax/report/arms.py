@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from bigbird_jax.config.fields import flatten
 from bigbird_jax.report.runs import Run
 from bigbird_jax.study.reuse import HARMLESS, READ_BY_LEAD, STANDS_FOR
 
@@ -70,6 +71,19 @@ def arms_by_sample(runs: Sequence[Run]) -> list[list[Arm]]:
     return sorted(samples, key=lambda x: (x[0].first.result.get("split") != "test", -len(x)))
 
 
+def standing_for(name: str, arms: Sequence[Arm]) -> list[Arm]:
+    """The arms of this name, or else its first sweep point that has the study's own values."""
+
+    def is_unchanged(run: Run) -> bool:
+        base, *points = run.arm.split("@")
+        shared = flatten(run.request.get("shared", {}))
+        paths = [point.partition("=")[0] for point in points]
+        return base == name and all(x in shared and shared[x] == run.settings[x] for x in paths)
+
+    named = [arm for arm in arms if arm.first.arm == name]
+    return named or [arm for arm in arms if is_unchanged(arm.first)][:1]
+
+
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[T]]:
     """The items under each key, in the order in which they came."""
     groups = collections.defaultdict(list)
@@ -100,7 +114,7 @@ def _sample(run: Run) -> Hashable:
 def _arms(runs: Sequence[Run]) -> list[Arm]:
     arms = []
     for name, own in grouped(runs, lambda run: run.arm).items():
-        # A setting that an older version lacked is no difference.
+        # A setting that only a newer version knows is no difference.
         shared = sorted(set.intersection(*(set(material(run)) for run in own)))
         recipes = {run: repr(list(map(material(run).get, shared))) for run in own}
         variants = grouped(own, recipes.get).values()

@@ -28,7 +28,12 @@ def read_log(folder: Path) -> Log:
     curves: dict[str, dict[int, float]] = {name: {} for name in CURVES}
     graphs: dict[int, bytes] = {}
     for path in sorted(folder.glob("events.out.tfevents.*")):
-        for event in _events(path.read_bytes()):
+        try:
+            contents = path.read_bytes()
+        except FileNotFoundError:
+            # Another task of a job array has just cleared the log of a failed start.
+            continue
+        for event in _events(contents):
             if event.session_log.status == SessionLog.START:
                 curves = {
                     name: {step: x for step, x in curve.items() if step < event.step}

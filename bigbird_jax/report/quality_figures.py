@@ -10,12 +10,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from bigbird_jax.report.arms import standing_for
 from bigbird_jax.report.drawing import Look, Plot, inches, plot_panels, row_panels
 from bigbird_jax.report.events import CURVES
 from bigbird_jax.report.inference import Effect, Estimate
 from bigbird_jax.report.quality_tables import SHARES, redundancy
 from bigbird_jax.report.runs import Run
-from bigbird_jax.report.trial import LOSS, ROUGE_1, ROUGE_2, ROUGE_LSUM, Measure, Trial
+from bigbird_jax.report.trial import BASELINES, LOSS, ROUGE_1, ROUGE_2, ROUGE_LSUM, Measure, Trial
 
 DRAWN = (ROUGE_1, ROUGE_2, ROUGE_LSUM, LOSS)
 PLAIN = Look("#444444", "o", "-")
@@ -44,8 +45,8 @@ def differences(trial: Trial, baseline: str, looks: Mapping[str, Look]) -> Plot:
     """Each arm minus the baseline, paired by paper."""
     effects = {x: each for x in DRAWN if (each := trial.against(baseline, x))}
     figure = _forest(effects, looks, f"minus {baseline}" if len(baseline) < 16 else "difference")
-    arm = next(arm.first.arm for arm in trial.arms if arm.name == baseline)
-    name = f"against_{arm}" if arm in ("bigbird", "full") else "against_first_arm"
+    roles = {arm.name: role for role in BASELINES for arm in standing_for(role, trial.arms)}
+    name = "against_" + roles.get(baseline, "first_arm")
     return Plot(name, f"Each arm minus {baseline}, paired by paper. {_key(trial)}", figure)
 
 

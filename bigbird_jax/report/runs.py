@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from bigbird_jax.config import RunConfig
 from bigbird_jax.config.fields import flatten
 from bigbird_jax.errors import UserError
 from bigbird_jax.report.events import Log, read_log
@@ -82,7 +83,8 @@ def require_runs(workdir: Path) -> list[RunFolder]:
 def _read_run(folder: RunFolder) -> Run:
     request, result = folder.read("run.json") or {}, folder.result()
     with _damage_in(folder.path / "run.json"):
-        settings = flatten(request["config"])
+        # A setting that an older version lacked had its default.
+        settings = flatten(dataclasses.asdict(RunConfig())) | flatten(request["config"])
         request["inputs"] = dict(request["inputs"])
     with _damage_in(folder.path / "result.json"):
         status = str(result["status"])

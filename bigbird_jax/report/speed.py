@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from bigbird_jax.report.arms import Arm, grouped
+from bigbird_jax.report.arms import Arm, grouped, standing_for
 from bigbird_jax.report.inference import ALPHA, Effect, Estimate, Family
 from bigbird_jax.report.runs import Run
 
@@ -66,7 +66,7 @@ class Timing:
         }
         self.shapes = {name: shape(x.ravel()) for name, x in self.seconds.items()}
 
-        named = [arm for name in ("full", "bigbird") for arm in arms if arm.first.arm == name]
+        named = [arm for name in ("full", "bigbird") for arm in standing_for(name, arms)]
         self.baseline = (named or arms)[0]
         fixed = [arm.name for arm in arms if arm.is_lead]
         family = Family({name: np.log(x) for name, x in self.seconds.items()}, fixed)

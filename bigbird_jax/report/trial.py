@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 
-from bigbird_jax.report.arms import Arm, grouped
+from bigbird_jax.report.arms import Arm, grouped, standing_for
 from bigbird_jax.report.inference import ALPHA, Effect, Estimate, Family, mean_interval
 from bigbird_jax.report.runs import DESIGN
 
@@ -67,7 +67,7 @@ class Trial:
             measure: Family(each, fixed, ALPHA * tests[measure] / (self.tests or 1), further)
             for measure, each in scores.items()
         }
-        named = [arm.name for name in BASELINES for arm in arms if arm.first.arm == name]
+        named = [arm.name for name in BASELINES for arm in standing_for(name, arms)]
         self.baselines = (named or [arms[0].name]) if len(arms) > 1 else []
 
     @property

@@ -21,6 +21,8 @@ from bigbird_jax.study.reuse import OnCodeChange, Run, settle
 from bigbird_jax.study.run_folder import OUT_OF_MEMORY
 from bigbird_jax.training.sharding import devices_used
 
+MALLOC = processes.MALLOC
+
 
 def run_grid(
     study: StudyConfig,

@@ -76,7 +76,10 @@ def _shared_inputs(config: RunConfig, shared: RunConfig, inputs: dict[str, Any])
 
 
 def _is_outdated(run: Run, stored: dict[str, Any]) -> bool:
-    old = run_config(stored["config"]), stored["inputs"]
+    # A run from before the trial of lengths is not summarized again for the sake of one.
+    own = flatten(dataclasses.asdict(run.config))
+    trial = {name: x for name, x in own.items() if name.startswith("eval.timing_")}
+    old = run_config(trial | flatten(stored["config"])), stored["inputs"]
     return _scores_change(run.folder, run.config.system, old, (run.config, run.inputs))
 
 

@@ -122,7 +122,15 @@ def _report(error: Exception, folder: RunFolder, hosts: Hosts) -> None:
     print(f"{folder.label} failed in process {hosts.rank}: {message}", file=sys.stderr)
 
 
-def main(order: str) -> int:
+def main(workdir: str, arm: str, seed: str, corpus: str) -> None:
+    """Runs what the folder's run.json asks for, and records a failure as the run's result."""
+    request = RunFolder(Path(workdir), arm, int(seed)).read("run.json") or {}
+    order = {"folder": [workdir, arm, int(seed)], "corpus": corpus, "hosts": {}}
+    if serve(json.dumps(order | {"config": request["config"]})) == processes.INTERRUPTED:
+        sys.exit(processes.INTERRUPTED)
+
+
+def serve(order: str) -> int:
     """Makes the run that the grid describes in JSON, and returns the exit status."""
     threading.Thread(target=processes.exit_with_parent, daemon=True).start()
     # A failed save is reported once, and not again by each of orbax's tasks.
@@ -147,4 +155,6 @@ def main(order: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    if len(sys.argv) == 2:
+        sys.exit(serve(sys.argv[1]))
+    main(*sys.argv[1:])

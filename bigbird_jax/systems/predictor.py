@@ -166,11 +166,14 @@ class Predictor:
     def loss(self, document: Document) -> Loss:
         """The cross-entropy of the document's reference."""
         batch = self.batch([self.tokenize(document.article, document.summary)])
-        if self._last_encoded is not None and self._last_encoded[0] == batch.source_BxS.tobytes():
-            memory = self._last_encoded[1]
-        else:
-            memory, _ = self._encode(self.params, batch.source_BxS, batch.source_mask_BxS)
-        nats = float(self._score(self.params, memory, batch))
+        source, last = batch.source_BxS, self._last_encoded
+        # Its time counts nowhere, but outside a turn it would slow what another run is timing.
+        with self._clock.measure():
+            if last is not None and last[0] == source.tobytes():
+                memory = last[1]
+            else:
+                memory, _ = self._encode(self.params, source, batch.source_mask_BxS)
+            nats = float(self._score(self.params, memory, batch))
         if not math.isfinite(nats):
             raise TrainingDiverged(
                 f"The loss on {document.id} is {nats}. Try a lower train.learning_rate."
@@ -179,7 +182,9 @@ class Predictor:
 
     def picks(self, batch: Batch) -> np.ndarray:
         """[layers, batch, heads, blocks, num_extra]: the extra blocks that the encoder picks."""
-        return jax.device_get(self._encode(self.params, batch.source_BxS, batch.source_mask_BxS)[1])
+        with self._clock.measure():
+            _, picks = self._encode(self.params, batch.source_BxS, batch.source_mask_BxS)
+            return jax.device_get(picks)
 
     def _memory_and_picks(self, params: Params, source: Array, mask: Array) -> tuple[Array, Array]:
         memory, trace = self.spec.bind(params).encode(source, mask)

@@ -77,7 +77,7 @@ class TransformerSystem:
         changed = is_new or int(state.step) < config.train.steps
 
         # A search that fails, or does not fit in memory, should do so before the training.
-        with self._predicting(state.params):
+        with self._predicting(state.params), self._clock.measure():
             predictor.summarize(
                 Example(np.resize(examples[0].source, config.data.max_input_length), [])
             )

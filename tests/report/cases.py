@@ -6,7 +6,7 @@ import json
 
 import numpy as np
 
-from bigbird_jax.config import StudyConfig, arm_config
+from bigbird_jax.config import RunConfig, StudyConfig, arm_config
 from bigbird_jax.monitor import Monitor
 from bigbird_jax.report.arms import arms_by_sample
 from bigbird_jax.report.runs import read_runs
@@ -73,6 +73,7 @@ def add_run(
         **dict(inputs),
     }
     request = {"config": dataclasses.asdict(config), "inputs": fingerprints, "code": {"a.py": "1"}}
+    request["shared"] = dataclasses.asdict(RunConfig())
     folder.write("run.json", {"arm": arm, "seed": seed, "reused_code": False, **request})
     trial = [
         {

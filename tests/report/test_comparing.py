@@ -206,3 +206,22 @@ def test_the_shape_of_the_seconds_is_that_of_the_textbook(tmp_path):
     skew = n / (n - 1) / (n - 2) * np.sum(z**3)
     kurtosis = (n * (n + 1) / (n - 1) * np.sum(z**4) - 3 * (n - 1) ** 2) / (n - 2) / (n - 3)
     assert [*vars(shape).values()] == pytest.approx([np.median(x), x.mean(), skew, kurtosis])
+
+
+def test_a_sweeps_baseline_is_the_point_with_the_studys_own_value(tmp_path):
+    for arm in ("bayes", "bigbird"):
+        for length in (1024, 2048):
+            add_run(tmp_path, f"{arm}@data.max_input_length={length}")
+    trial, (timing,) = only_sample(tmp_path)
+    assert trial.baselines == [timing.baseline.name] == ["bigbird@data.max_input_length=2048"]
+
+
+def test_a_setting_that_the_release_lacked_counts_as_its_default(tmp_path):
+    old = add_run(tmp_path, "full", 0)
+    request = old.read("run.json")
+    del request["config"]["model"]["precision"]
+    old.write("run.json", request)
+    add_run(tmp_path, "full", 1)
+    add_run(tmp_path, "full", 2, settings={"model.precision": "bfloat16"})
+    trial, _ = only_sample(tmp_path)
+    assert [arm.name for arm in trial.arms] == ["full (seed 0, 1)", "full (seed 2)"]

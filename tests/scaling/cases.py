@@ -25,12 +25,12 @@ FLAGS = {
 }
 
 
-def start(workdir, arms, *more, devices=1, variables=None, code=ROOT):
+def start(workdir, arms, *more, devices=1, variables=None, code=ROOT, report=False):
     """A grid, whose two streams go to one pipe."""
     flags = (f"--config.{name}={value}" for name, value in FLAGS.items())
     variables = {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu", **(variables or {})}
     return subprocess.Popen(
-        command(workdir, arms, *flags, *more),
+        command(workdir, arms, *flags, *more, report=report),
         cwd=code,
         env=os.environ | {"PYTHONPATH": str(code)} | variables,
         stdout=subprocess.PIPE,

@@ -34,7 +34,9 @@ def begun(tmp_path_factory):
             code = top / "release"
             with tarfile.open(fileobj=io.BytesIO(archive)) as files:
                 files.extractall(code, filter="data")
-    statuses, outputs = ended(start(top / "begun", ARM, "--config.train.steps=2", code=code))
+    # The release draws no report, and has no flag to say so.
+    grid = start(top / "begun", ARM, "--config.train.steps=2", code=code, report=code != ROOT)
+    statuses, outputs = ended(grid)
     assert statuses == [0], outputs[0]
     return top / "begun"
 
@@ -86,7 +88,8 @@ def test_two_processes_survive_a_death_and_end_as_one_device_does(begun, alone, 
     assert all("A process was lost" in output for output in outputs)
     assert (workdirs[0] / FOLDER / "checkpoints/4").exists(), outputs
 
-    statuses, outputs = both(devices=1)
+    trial = "--config.eval.timing_papers=1", "--config.eval.timing_lengths=2"
+    statuses, outputs = both(*trial, devices=1)
     assert statuses == [0, 0], outputs
     for name in ("train/loss", "validation/loss"):
         assert curve(workdirs[0], ARM, name) == pytest.approx(curve(alone, ARM, name), abs=1e-4)
@@ -96,6 +99,7 @@ def test_two_processes_survive_a_death_and_end_as_one_device_does(begun, alone, 
     assert [p["loss"] for p in got] == pytest.approx([p["loss"] for p in wanted], abs=1e-4)
     assert [path.name for path in workdirs[1].iterdir()] == ["cache"]
     assert ["ROUGE-1" in output for output in outputs] == [True, False]
+    assert [x["input_tokens"] for x in result_of(workdirs[0], ARM)["length_trial"]] == [32, 64]
     environment = result_of(workdirs[0], ARM)["environment"]
     assert (environment["device_count"], environment["process_count"]) == (2, 2)
     assert environment["other_hardware"].startswith("4 x cpu in 2 process")

@@ -6,6 +6,8 @@ import json
 import pytest
 
 from bigbird_jax.config import arm_config, build_config, find_config, load_config
+from bigbird_jax.config.arms import SELECTOR_ARMS
+from bigbird_jax.study.plan import check_attention
 from tests.scaling.cases import ended, start, two_places
 from tests.study.cases import write_corpus
 from tests.study.test_refusals import assert_refused, command  # noqa: F401
@@ -32,6 +34,17 @@ def test_a_sweep_varies_one_field_at_a_time_in_the_arms_that_read_it():
     assert [config.attention.block_size for config in configs] == [16, 32, 64, 16, 32, 64, 64]
     assert {config.eval.split for config in configs} == {"validation"}
     assert build_config(json.loads(json.dumps(dataclasses.asdict(study)))) == study
+
+
+def test_a_selector_is_an_arm_unless_the_name_is_a_users_own():
+    study = build_config({"arms": SELECTOR_ARMS, "overrides.table.attention.mixer": "aft"})
+    for arm in SELECTOR_ARMS:
+        config = arm_config(study, arm)
+        wanted = ("aft", "dense") if arm == "table" else ("softmax", arm)
+        assert (config.attention.mixer, config.attention.graph) == wanted
+        check_attention(arm, config)
+    study = build_config({"arms": ("none", "pooled"), "sweep.attention.num_extra": (1,)})
+    assert study.arms == ("none", "pooled@attention.num_extra=1")
 
 
 def test_a_sweep_is_scored_on_test_papers_only_when_asked():
@@ -93,7 +106,7 @@ def test_the_tasks_of_an_array_each_make_one_run_of_a_shared_folder(tmp_path):
     write_corpus(tmp_path / "corpus")
     sweep = "--config.sweep.lead_sentences=1,2,3"
     statuses, outputs = ended(
-        *(start(tmp_path / "w", "lead", sweep, f"--task={i}") for i in (0, 2))
+        *(start(tmp_path / "w", "lead", sweep, f"--task={i}", report=True) for i in (0, 2))
     )
     assert statuses == [0, 0], outputs
     runs = json.loads((tmp_path / "w/results.json").read_text())["runs"]
@@ -102,6 +115,8 @@ def test_the_tasks_of_an_array_each_make_one_run_of_a_shared_folder(tmp_path):
         ("lead@lead_sentences=2", "pending", None),
         ("lead@lead_sentences=3", "finished", "validation"),
     ]
+    record = json.loads((tmp_path / "w/report/report.json").read_text())
+    assert "Left out as pending, 1 of 3 runs: lead@lead_sentences=2/seed_0." in record["caveats"]
 
 
 @pytest.mark.slow

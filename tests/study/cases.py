@@ -46,8 +46,8 @@ def small_tokenizer():
     return Tokenizer.train([row["article"] for row in records(6)], 290)
 
 
-def command(workdir, arms, *more, config="configs/smoke.py"):
-    """The grid on the corpus beside the work folder."""
+def command(workdir, arms, *more, config="configs/smoke.py", report=False):
+    """The grid on the corpus beside the work folder. A report takes seconds to draw."""
     flags = {
         "arms": arms,
         "data.source": workdir.parent / "corpus",
@@ -59,6 +59,7 @@ def command(workdir, arms, *more, config="configs/smoke.py"):
         "eval.num_examples": 3,
     }
     start = [sys.executable, "-m", "experiments.grid", "--config", config, "--workdir", workdir]
+    start += ["--no-report"] * (not report)
     return [*start, *(f"--config.{k}={v}" for k, v in flags.items() if v), *more]
 
 

@@ -17,13 +17,18 @@ from tests.study.cases import ROOT, predictions_of, records, rows_of, run, write
 pytestmark = pytest.mark.slow
 DIVERGES = "full@train.learning_rate=1e30"
 TOO_LARGE = "full@decode.beams=20000@decode.max_length=100000"
+TIMED = (
+    "--config.eval.timing_papers=2",
+    "--config.eval.timing_lengths=3",
+    "--config.take_turns=True",
+)
 
 
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("study") / "work"
     write_corpus(workdir.parent / "corpus")
-    return workdir, run(workdir, f"{DIVERGES},{TOO_LARGE},bigbird,lead")
+    return workdir, run(workdir, f"{DIVERGES},{TOO_LARGE},bigbird,lead", *TIMED, report=True)
 
 
 @pytest.fixture
@@ -51,6 +56,17 @@ def test_the_output_has_the_device_the_table_and_the_caveat(study):
     assert "cannot rank the arms" in process.stdout
     line = next(line for line in process.stdout.splitlines() if line.startswith("bigbird"))
     assert line.split()[2] == f"{rows_of(workdir)['bigbird']['rouge1']:.1f}"
+
+
+def test_the_grid_ends_with_a_report_of_its_runs_and_their_trial_of_lengths(study):
+    workdir, process = study
+    assert process.stdout.endswith(f"Report: {workdir / 'report.html'}\n")
+    assert 'id="growth"' in (workdir / "report.html").read_text("utf-8")
+    # The papers have 85 tokens, and so do not fill the third length, 128.
+    trial = rows_of(workdir)["bigbird"]["length_trial"]
+    assert [(x["input_tokens"], x["output_tokens"]) for x in trial] == [(32, 32), (64, 32)] * 2
+    assert len({x["id"] for x in trial}) == 2
+    assert rows_of(workdir)["lead"]["length_trial"] == []
 
 
 def test_the_results_follow_from_the_predictions(study):
@@ -90,7 +106,7 @@ def test_tensorboard_has_one_folder_for_each_run_with_all_its_kinds(study):
 
 
 def test_finished_runs_are_skipped_and_others_keep_their_rows(study, copy):
-    process = run(copy, "bigbird")
+    process = run(copy, "bigbird", *TIMED)
     assert process.returncode == 0
     assert "already finished" in process.stderr
     assert rows_of(copy) == rows_of(study[0])
@@ -124,6 +140,7 @@ def test_the_example_in_the_docs_runs(study):
     workdir, docs = study[0].with_name("example"), (ROOT / "docs/extending.md").read_text()
     process = run(workdir, "", config="examples/my_study.py")
     assert process.returncode == 0, process.stderr
+    assert not (workdir / "report.html").exists()
     losses = [
         row["eval_loss"] for row in [*rows_of(workdir).values(), rows_of(study[0])["bigbird"]]
     ]

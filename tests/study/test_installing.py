@@ -31,6 +31,7 @@ def test_the_wheel_has_one_top_level_name_and_runs_outside_the_checkout(tmp_path
     )
     assert process.returncode == 0, process.stderr
     assert (tmp_path / "runs/smoke/lead/seed_0/predictions.jsonl").exists()
+    assert (tmp_path / "runs/smoke/report.html").exists()
 
 
 @pytest.mark.parametrize("has_gpu", [False, True])

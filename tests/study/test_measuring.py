@@ -3,6 +3,7 @@ import time
 import jax.numpy as jnp
 import numpy as np
 
+from bigbird_jax import files
 from bigbird_jax.attention import BlockPattern
 from bigbird_jax.study.environment import describe, device_notes
 from bigbird_jax.systems.graph_image import FIXED, PICKED, UNSEEN, graph_image
@@ -24,6 +25,23 @@ def test_compilation_is_counted_once_for_each_shape_and_in_no_span(monkeypatch):
             assert double(jnp.ones(size)).sum() == 2 * size
             now[0] += 1
     assert (span.seconds, clock.costs()["compile_seconds"]) == (3, 200)
+
+
+def test_a_clock_holds_the_turn_while_it_measures_and_not_while_it_compiles(tmp_path):
+    clock, free = Clock(turns=tmp_path / "turns"), []
+
+    def look(x=None):
+        with files.locked(tmp_path / "turns", wait=False) as lock:
+            free.append(lock is not None)
+        return x
+
+    with clock.measure():
+        with clock.measure():
+            look()
+        clock.compiled(look)(jnp.ones(1))
+        look()
+    look()
+    assert free == [False, True, False, True]
 
 
 def test_an_idle_gpu_gets_a_warning(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Mistakes get one plain message and status 2, before anything is trained."""
 
+import inspect
 import json
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import safetensors.numpy
 
 from bigbird_jax import cli
 from bigbird_jax.config import StudyConfig, arm_config, fields, find_config, load_config
+from bigbird_jax.config.schema import AttentionConfig, ModelConfig, RunConfig
 from experiments import grid
 from tests.study.cases import small_tokenizer, write_corpus
 
@@ -135,3 +137,16 @@ def test_an_override_changes_one_arm_of_a_shipped_config(name):
     study = load_config(find_config(name), {"overrides.aft.train.steps": "7"})
     assert [arm for arm in study.arms if arm_config(study, arm).train.steps == 7] == ["aft"]
     assert arm_config(study, "aft@train.steps=9").train.steps == 9
+
+
+@pytest.mark.parametrize(
+    ("section", "place", "name"),
+    [
+        (ModelConfig, 2, "architecture"),
+        (AttentionConfig, 7, "rounds"),
+        (RunConfig, 7, "decode"),
+        (StudyConfig, 11, "overrides"),
+    ],
+)
+def test_the_released_fields_keep_their_positions(section, place, name):
+    assert list(inspect.signature(section).parameters)[place] == name

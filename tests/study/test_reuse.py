@@ -126,6 +126,14 @@ def test_steps_may_come_down_again_as_far_as_the_checkpoint(start, finished):
     assert finished.read("run.json")["config"]["train"]["steps"] == 20
 
 
+def test_a_run_from_before_the_trial_of_lengths_stays_finished(start, finished):
+    request = finished.read("run.json")
+    request["config"]["eval"] = {"split": "test", "num_examples": 110, "seed": 0}
+    finished.write("run.json", request)
+    start({"eval.timing_papers": 0})
+    assert finished.is_finished()
+
+
 def test_a_corpus_may_move(start, finished, tmp_path):
     start({"data.source": str(write_corpus(tmp_path / "moved"))})
     assert finished.is_finished()
