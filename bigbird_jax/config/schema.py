@@ -81,6 +81,7 @@ class ModelConfig:
         "float32",
         "Of matrix products. Weights, norms and softmax stay in float32.",
         choices=("float32", "bfloat16", "float16"),
+        kw_only=True,
     )
     architecture: Architecture = field(default_factory=Architecture)
 
@@ -198,15 +199,19 @@ class RunConfig:
     )
     lead_sentences: int = setting(6, "The N of Lead-N.", at_least=1)
     quick_compile: bool = setting(False, "Compile sooner and run slower: not for timings.")
-    compile_cache: bool = setting(True, "Keep a run's compiled programs, for when it resumes.")
+    compile_cache: bool = setting(
+        True, "Keep a run's compiled programs, for when it resumes.", kw_only=True
+    )
     take_turns: bool = setting(
-        False, "Runs that share a work folder and a host take turns at whatever is timed."
+        False,
+        "Runs that share a work folder and a host take turns at whatever is timed.",
+        kw_only=True,
     )
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     attention: AttentionConfig = field(default_factory=AttentionConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
-    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig, kw_only=True)
     decode: DecodeConfig = field(default_factory=DecodeConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
 
@@ -223,7 +228,10 @@ class StudyConfig(RunConfig):
         (0,), "One run of each arm for each seed.", at_least=0, below=2**31
     )
     sweep_split: str = setting(
-        "validation", "Stands in for eval.split in a study with a sweep.", choices=SPLITS
+        "validation",
+        "Stands in for eval.split in a study with a sweep.",
+        choices=SPLITS,
+        kw_only=True,
     )
     overrides: dict[str, dict[str, Any]] = field(default_factory=dict)
     """For each arm, values under dotted field names."""
