@@ -18,7 +18,7 @@ from bigbird_jax.attention.graph import BlockPattern
 from bigbird_jax.attention.head import Head
 from bigbird_jax.attention.mixers import MIXERS, Mixer, aft, softmax
 from bigbird_jax.attention.selectors import Selector
-from bigbird_jax.attention.sparse import PICKS, attend_sparse
+from bigbird_jax.attention.sparse import KEEP_PICKS, attend_sparse
 from bigbird_jax.errors import UserError, suggest
 
 SELECTORS: dict[str, Selector | BayesSelector] = {
@@ -267,8 +267,7 @@ def _attend(
 
 def _map_heads(function: Callable[..., Any], *arguments: Array) -> Any:
     """One head at a time on a CPU, whose cache holds one head's blocks; elsewhere all at once."""
-    policy = jax.checkpoint_policies.save_only_these_names(PICKS)
     if jax.default_backend() != "cpu":
-        return jax.vmap(jax.checkpoint(function, policy=policy))(*arguments)
-    function = jax.checkpoint(function, policy=policy, prevent_cse=False)
+        return jax.vmap(jax.checkpoint(function, policy=KEEP_PICKS))(*arguments)
+    function = jax.checkpoint(function, policy=KEEP_PICKS, prevent_cse=False)
     return jax.lax.map(lambda x: function(*x), arguments)

@@ -20,6 +20,8 @@ from bigbird_jax.attention import reference
 
 # cuDNN refuses some lengths, and takes every multiple of this.
 ALIGNMENT = 16
+# In one call. An axis of a CUDA grid ends at 65,535.
+MOST_PROBLEMS = 2**15
 # Of the largest value. A 16-bit type's rounding stays under a fifth of it.
 TOLERANCE = 0.05
 # The bias of a hidden key. These are JAX's own: cuDNN errs when it subtracts two larger ones.
@@ -73,7 +75,10 @@ def _stacked(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @custom_vmap
     def call(*arrays: Array) -> Any:
-        results = function(*(x.reshape(-1, *x.shape[-2:]) for x in arrays))
+        flat = [x.reshape(-1, *x.shape[-2:]) for x in arrays]
+        starts = range(0, len(flat[0]), MOST_PROBLEMS)
+        parts = (function(*(x[i : i + MOST_PROBLEMS] for x in flat)) for i in starts)
+        results = jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
         return jax.tree.map(lambda x: x.reshape(*arrays[0].shape[:-2], *x.shape[1:]), results)
 
     @call.def_vmap

@@ -18,6 +18,7 @@ from bigbird_jax.attention.selectors import Selector
 
 # Values with this name are kept for the backward pass, which therefore never selects again.
 PICKS = "picks"
+KEEP_PICKS = jax.checkpoint_policies.save_only_these_names(PICKS)
 
 
 def attend_sparse(

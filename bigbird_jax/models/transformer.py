@@ -13,6 +13,7 @@ from jax import Array
 
 from bigbird_jax.attention.bias import Bias
 from bigbird_jax.attention.cached import Past, empty_past
+from bigbird_jax.attention.sparse import KEEP_PICKS
 from bigbird_jax.config import Architecture, AttentionConfig
 from bigbird_jax.models.layers import NO_DROPOUT, Dropout, Layer, Side, Trace, norm
 from bigbird_jax.models.linear import by_rows, prepare_kernels, wide_product
@@ -113,7 +114,7 @@ class Stack(nnx.Module):
             return layer(x, memory_BxSxE, source_mask_BxS, bias, index, dropout.fork(index))
 
         x_BxLxE, trace = jax.lax.scan(
-            jax.checkpoint(apply, prevent_cse=False) if remat else apply,
+            jax.checkpoint(apply, policy=KEEP_PICKS, prevent_cse=False) if remat else apply,
             dropout.fork(self.depth)(x_BxLxE),
             (self.layers, jnp.arange(self.depth)),
         )

@@ -19,6 +19,7 @@ def _gpu(monkeypatch):
     """The real device if there is one, and otherwise the same code through XLA."""
     if not ON_A_GPU:
         monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+        monkeypatch.setattr(cudnn, "MOST_PROBLEMS", 50)
         fused = jax.nn.dot_product_attention
 
         def through_xla(*arrays, implementation, **options):
