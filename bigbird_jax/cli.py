@@ -91,8 +91,8 @@ def config_parser(description: str) -> argparse.ArgumentParser:
     parser.add_argument(
         "--config",
         default="aft_bayes",
-        help="a file, or a shipped config: aft_bayes (default), smoke, ablations, one_gpu, arxiv, "
-        "pubmed",
+        help="a file, or a shipped config: aft_bayes (default), smoke, ablations, elife, one_gpu, "
+        "arxiv, pubmed",
     )
     return parser
 

@@ -1,8 +1,9 @@
-"""The study of docs/results.md: t5-small on eLife papers, with its controls. It needs a GPU.
+"""A study with the controls that a reviewer would ask for: t5-small on eLife papers.
 
-    python -m experiments.grid --config configs/elife.py --config.data.source=FOLDER
+    python -m experiments.grid --config elife --config.data.source=FOLDER
 
-docs/results.md says how the learning rates and the decoding were chosen on validation papers.
+It has not been run, and its learning rate and decoding are not tuned. Settle them first, with
+--config.eval.split=validation. docs/results.md describes the corpus.
 """
 
 from ml_collections import ConfigDict
@@ -10,8 +11,8 @@ from ml_collections import ConfigDict
 from bigbird_jax.config import default_config
 
 CONTROLS: dict[str, dict[str, dict[str, object]]] = {
-    "no_extra": {"attention": {"graph": "none"}},
-    "pooled": {"attention": {"graph": "pooled"}},
+    "none": {},
+    "pooled": {},
     "bayes_remainder": {"attention": {"graph": "bayes", "remainder": True}},
     "aft_encoder": {"attention": {"mixer": "aft", "softmax_decoder": True}},
     "full_512": {"attention": {"graph": "dense"}, "data": {"max_input_length": 512}},

@@ -78,7 +78,7 @@ def format_summary(summary: dict[str, Any]) -> str:
     layers.insert(0, ["% of oracle, by layer", *map(str, range(len(layers[0]) - 1))])
     return "\n".join(
         [
-            "{model}, {mixer}: {documents} {split} documents at up to {length:,} tokens, "
+            "{model}, {mixer}: {documents} documents (split: {split}) at up to {length:,} tokens, "
             "in blocks of {block_size}, with {num_extra} extra.".format(**summary["settings"]),
             *("", *align(main), "", *align(layers), ""),
             "In brackets: 95% bootstrap intervals over documents. Mass is the share of a row's "

@@ -132,7 +132,7 @@ def test_a_tuple_flag_may_be_written_in_several_ways(text):
     assert load_config(find_config("smoke"), {"arms": text}).arms == ("aft", "full")
 
 
-@pytest.mark.parametrize("name", ["smoke", "aft_bayes", "one_gpu", "arxiv", "pubmed"])
+@pytest.mark.parametrize("name", ["smoke", "aft_bayes", "elife", "one_gpu", "arxiv", "pubmed"])
 def test_an_override_changes_one_arm_of_a_shipped_config(name):
     study = load_config(find_config(name), {"overrides.aft.train.steps": "7"})
     assert [arm for arm in study.arms if arm_config(study, arm).train.steps == 7] == ["aft"]
