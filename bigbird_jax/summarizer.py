@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,14 +12,22 @@ import jax
 import numpy as np
 
 from bigbird_jax.config import ARMS, RunConfig, fields
-from bigbird_jax.config.arms import check_together
+from bigbird_jax.config.arms import ATTENTION_ARMS, check_together
 from bigbird_jax.config.loading import run_config
+from bigbird_jax.config.systems import has_model, is_upper_bound, ranking_of, reads
+from bigbird_jax.data.documents import Document
+from bigbird_jax.data.first_stage import staged
 from bigbird_jax.errors import UserError, suggest
 from bigbird_jax.models.conversion import convert, stretch_positions
 from bigbird_jax.models.pretrained import find_pretrained, generation
-from bigbird_jax.models.transformer import Params
+from bigbird_jax.models.pretrained.encoders import find_encoder, is_xlnet
+from bigbird_jax.models.spec import Params, Spec
 from bigbird_jax.study.run_folder import read_record
+from bigbird_jax.systems.base import Summary
+from bigbird_jax.systems.lead import extract
 from bigbird_jax.systems.predictor import ModelCard, Predictor
+from bigbird_jax.systems.rival import Rival
+from bigbird_jax.systems.rivals import RIVALS
 from bigbird_jax.timing import Clock
 from bigbird_jax.training.checkpoints import Checkpoints
 from bigbird_jax.training.step import initial_state
@@ -50,6 +59,7 @@ class Result(NamedTuple):
     compile_seconds: float
     encode_seconds: float
     article_tokens: int
+    """For an arm with no model, a token is a word."""
     input_tokens: int
     """How many of the article's tokens were read."""
     output_tokens: int
@@ -58,7 +68,6 @@ class Result(NamedTuple):
 class _Loaded(NamedTuple):
     card: ModelCard
     config: RunConfig
-    seed: int
     params: Params
 
 
@@ -80,39 +89,68 @@ class Summarizer:
         folder = Path(model).expanduser()
         if runs := sorted([*folder.glob("seed_*/run.json"), *folder.glob("*/seed_*/run.json")][:1]):
             raise UserError(f"{model} is not one run's folder. Name one, such as {runs[0].parent}.")
-        loaded = (
-            _load_run(folder)
-            if (folder / "run.json").exists()
-            else _load_pretrained(os.fspath(model))
-        )
-        config = loaded.config
-        for name, value in changes.items():
-            config = fields.replace(config, name, value)
-        if "decode.min_length" not in changes:
-            shortest = min(config.decode.min_length, config.decode.max_length)
-            config = fields.replace(config, "decode.min_length", shortest)
-        check_together(config)
-        self.config: RunConfig = config
-        self._clock = Clock(config.quick_compile)
-        self.predictor = Predictor(loaded.card, config, loaded.seed, self._clock)
-        self.predictor.use(jax.device_put(self._adapted(loaded)))
+        self._run = _read_run(folder) if (folder / "run.json").exists() else None
+        if self._run is None and is_xlnet(os.fspath(model)):
+            config, self._seed = RunConfig(system="xlnet"), 0
+        elif self._run is None:
+            loaded = _load_pretrained(os.fspath(model))
+            config, self._seed = loaded.config, 0
+        else:
+            config, self._seed = self._run
+        self.config: RunConfig = _changed(config, changes)
+        self._clock = Clock(self.config.quick_compile)
+        self._summarize: Callable[[str], Summary]
+        if not has_model(config):
+            self._summarize = functools.partial(_extract, self.config)
+        elif config.system in RIVALS:
+            self._summarize = self._rival(os.fspath(model), config).summarize
+        else:
+            if self._run is not None:
+                card = _card_of(folder)
+                params = _trained(folder, config, card.spec(config, self._seed))
+                loaded = _Loaded(card, config, params)
+            self.predictor = predictor = Predictor(
+                loaded.card, self.config, self._seed, self._clock
+            )
+            predictor.use(jax.device_put(self._adapted(loaded)))
+            self._summarize = lambda text: predictor.summarize(predictor.tokenize(text))
 
-    def summarize(self, text: str) -> Result:
-        """The text's summary. A text above `max_input_length` is cut, with a warning."""
+    def summarize(self, text: str, title: str = "") -> Result:
+        """The text's summary. A text above `max_input_length` is cut, with a warning.
+
+        Only a tf-idf first stage reads the title.
+        """
         if not isinstance(text, str) or not text.strip():
             raise UserError("There is no text to summarize.")
         compiling = self._clock.seconds["compile_seconds"]
         with self._clock.measure() as span:
-            summary, details = self.predictor.summarize(self.predictor.tokenize(text))
+            given = staged(Document("", text, "", title), self.config, self._seed)
+            summary, details = self._summarize(given.article)
+        if not has_model(self.config):
+            details |= dict.fromkeys(("article_tokens", "input_tokens"), len(text.split()))
         result = Result(
             summary, span.seconds, self._clock.seconds["compile_seconds"] - compiling, **details
         )
         if (cut := result.article_tokens - result.input_tokens) > 0:
+            part = "first" if ranking_of(self.config) == "identity" else "best"
             _warn(
-                f"Truncated to the first {result.input_tokens:,} of {result.article_tokens:,} "
+                f"Truncated to the {part} {result.input_tokens:,} of {result.article_tokens:,} "
                 f"tokens: {cut:,} ({cut / result.article_tokens:.0%}) were not read."
             )
         return result
+
+    def _rival(self, name: str, trained: RunConfig) -> Rival:
+        kind, folder = RIVALS[trained.system], Path(name).expanduser()
+        if self._run is None:
+            found = find_encoder(name, trained.system)
+            card, params = ModelCard(found.shape, found.tokenizer, "", None), found.params()
+        else:
+            card = _card_of(folder)
+            params = _trained(folder, trained, kind.spec_for(card.shape, trained, self._seed))
+        rival = kind(card, self.config, self._seed, self._clock)
+        rival.reopen(folder)
+        rival.use(jax.device_put(params))
+        return rival
 
     def _adapted(self, loaded: _Loaded) -> Params:
         """The loaded weights, made to fit the attention and the length that were asked for."""
@@ -149,8 +187,10 @@ def _changes(attention: str | None, options: dict[str, int | None]) -> dict[str,
     changes: dict[str, Any] = {}
     if attention is not None:
         name, *points = attention.split("@")
-        if name not in (known := [arm for arm in ARMS if arm != "lead"]):
-            raise UserError(f"There is no attention named {name!r}. {suggest(name, known)}")
+        if name not in ATTENTION_ARMS:
+            raise UserError(
+                f"There is no attention named {name!r}. {suggest(name, ATTENTION_ARMS)}"
+            )
         changes |= ARMS[name]
         for path, _, text in (point.partition("=") for point in points):
             changes[path] = fields.parse(fields.find(RunConfig, path), text)
@@ -164,21 +204,50 @@ def _changes(attention: str | None, options: dict[str, int | None]) -> dict[str,
     return {k: fields.check(k, fields.find(RunConfig, k), value) for k, value in changes.items()}
 
 
-def _load_run(folder: Path) -> _Loaded:
+def _changed(config: RunConfig, changes: dict[str, Any]) -> RunConfig:
+    for name, value in changes.items():
+        reads_all = config.system == "xlnet" and ranking_of(config) == "identity"
+        if not reads(config.system, name) or reads_all:
+            raise UserError(f"This model, of the system {config.system}, has no use for {name}.")
+        config = fields.replace(config, name, value)
+    if "decode.min_length" not in changes:
+        shortest = min(config.decode.min_length, config.decode.max_length)
+        config = fields.replace(config, "decode.min_length", shortest)
+    check_together(config)
+    return config
+
+
+def _extract(config: RunConfig, article: str) -> Summary:
+    text = extract(config, article).text
+    return Summary(text, {"encode_seconds": 0.0, "output_tokens": len(text.split())})
+
+
+def _read_run(folder: Path) -> tuple[RunConfig, int]:
     request = read_record(folder / "run.json") or {}
     if not {"config", "seed"} <= request.keys():
         raise UserError(f"{folder / 'run.json'} is damaged: it has no config or no seed.")
-    config, seed = run_config(request["config"]), request["seed"]
-    if config.system != "transformer" or not (folder / "checkpoints").is_dir():
+    config = run_config(request["config"])
+    if is_upper_bound(config.system, config.extract.method):
+        raise UserError(
+            f"The run {folder} is an upper bound: it needs a text's reference summary, so it "
+            "cannot summarize a new one. Name another run."
+        )
+    return config, request["seed"]
+
+
+def _card_of(folder: Path) -> ModelCard:
+    if not (folder / "checkpoints").is_dir():
         raise UserError(f"The run {folder} has no checkpoint to summarize with.")
-    card = ModelCard.load(folder)
-    spec = card.spec(config, seed)
+    return ModelCard.load(folder)
+
+
+def _trained(folder: Path, config: RunConfig, spec: Spec) -> Params:
     like = jax.eval_shape(lambda: initial_state(config.train, spec.init(), spec.precision))
     if (restored := Checkpoints(folder / "checkpoints").restore(like, mend=False)) is None:
         raise UserError(f"The run {folder} has no checkpoint to summarize with.")
     if (step := int(restored[0].step)) < config.train.steps:
         _warn(f"The run is not finished: it has had {step} of its {config.train.steps} steps.")
-    return _Loaded(card, config, seed, restored[0].params)
+    return restored[0].params
 
 
 def _load_pretrained(name: str) -> _Loaded:
@@ -195,7 +264,7 @@ def _load_pretrained(name: str) -> _Loaded:
         config = dataclasses.replace(config, data=data)
     first_token = pretrained.settings.get("forced_bos_token_id")
     card = ModelCard(pretrained.shape, pretrained.tokenizer, pretrained.prefix, first_token)
-    return _Loaded(card, config, 0, pretrained.params())
+    return _Loaded(card, config, pretrained.params())
 
 
 def _warn(message: str) -> None:

@@ -24,6 +24,9 @@ def get_config() -> ConfigDict:
     )
     config.data.update(max_input_length=128, max_target_length=32, num_buckets=1)
     config.attention.update(block_size=8, num_extra=2, rounds=2)
+    config.bertsum.update(window=64, head_layers=1, head_mlp_width=32)
+    config.xlnet.update(segment=64, memory=32)
+    config.dmca.block_size = 32
     config.train.update(
         steps=150, learning_rate=1e-2, log_every=10, checkpoint_every=75, eval_every=75
     )

@@ -15,7 +15,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bigbird_jax import cli
-from bigbird_jax.config import ARMS, build_config
+from bigbird_jax.config import build_config
+from bigbird_jax.config.arms import ATTENTION_ARMS
 from bigbird_jax.errors import UserError
 
 OPTIONS = {
@@ -24,7 +25,7 @@ OPTIONS = {
     "min_length": "tokens before a summary may end",
     "max_length": "the most tokens in a summary",
 }
-READING = ("article_field", "id_field", "encoding")
+READING = ("article_field", "id_field", "title_field", "encoding")
 
 
 def main(argv: Sequence[str]) -> int:
@@ -36,7 +37,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--model", required=True, help="a run's folder, a hub id, or a checkpoint's folder"
     )
-    arms = ", ".join(arm for arm in ARMS if arm != "lead")
+    arms = ", ".join(ATTENTION_ARMS)
     parser.add_argument("--attention", metavar="ARM", help=f"{arms} (default: the model's own)")
     parser.add_argument(
         "--json", "--jsonl", action="store_true", help="print JSON Lines, with timings"
@@ -74,7 +75,7 @@ def main(argv: Sequence[str]) -> int:
                     print(f"error: {article}", file=sys.stderr)
                     status = 2
                     continue
-                figures = summarizer.summarize(article.text)._asdict()
+                figures = summarizer.summarize(article.text, article.title)._asdict()
                 summary = figures.pop("text")
                 report(f"{article.where}: ")
                 if arguments.json:

@@ -5,10 +5,27 @@ import re
 from typing import Any
 
 from bigbird_jax.config import fields
-from bigbird_jax.config.schema import RunConfig, StudyConfig
+from bigbird_jax.config.schema import ModelConfig, RunConfig, StudyConfig
+from bigbird_jax.config.systems import RIVALS
 from bigbird_jax.errors import UserError, suggest
 
 SELECTOR_ARMS = ("none", "table", "nearest", "pooled", "quest", "prior", "oracle")
+# Vaswani et al. 2017, sections 3 and 5. The sizes are the study's.
+TRANSFORMER_2017: dict[str, Any] = {
+    "model.init": "",
+    "model.architecture.positions": "sinusoidal",
+    "model.architecture.norm": "layer",
+    "model.architecture.norm_position": "post",
+    "model.architecture.use_bias": True,
+    "model.architecture.bias_free_attention": True,
+    "model.architecture.scale_embeddings": True,
+    "model.architecture.scale_logits": False,
+    "model.architecture.scale_queries": True,
+    "train.schedule": "noam",
+    "train.beta2": 0.98,
+    "train.label_smoothing": 0.1,
+    "train.dropout": 0.1,
+}
 ARMS: dict[str, dict[str, Any]] = {
     "aft": {"attention.mixer": "aft", "attention.graph": "dense"},
     "bigbird": {"attention.mixer": "softmax", "attention.graph": "random"},
@@ -24,6 +41,24 @@ ARMS: dict[str, dict[str, Any]] = {
     },
     **{name: {"attention.mixer": "softmax", "attention.graph": name} for name in SELECTOR_ARMS},
     "lead": {"system": "lead"},
+    "textrank": {"system": "extractive", "extract.method": "textrank"},
+    "sumbasic": {"system": "extractive", "extract.method": "sumbasic"},
+    "random_sentences": {"system": "extractive", "extract.method": "random"},
+    "oracle_sentences": {"system": "extractive", "extract.method": "oracle"},
+    "transformer_2017": TRANSFORMER_2017,
+    "td": {"system": "dmca", "model.init": "", "dmca.layers": "FFFFF"},
+    "tdmca": {"system": "dmca", "model.init": ""},
+    "xlnet": {"system": "xlnet"},
+    "bertsum": {"system": "bertsum"},
+    "bertsum_dual": {"system": "bertsum", "bertsum.head": "dual"},
+    "bertsum_conv": {"system": "bertsum", "bertsum.head": "conv"},
+}
+# The arms that are only a kind of attention, which any encoder-decoder can take on.
+ATTENTION_ARMS = tuple(name for name, changes in ARMS.items() if "attention.mixer" in changes)
+# What stands in for the default model.init, which is an encoder-decoder.
+OWN_CHECKPOINTS = {
+    "bertsum": "distilbert/distilbert-base-uncased",
+    "xlnet": "xlnet/xlnet-base-cased",
 }
 
 # A run called `bigbird` must be BigBird, so the study as a whole cannot set these.
@@ -55,6 +90,8 @@ def arm_config(study: StudyConfig, arm: str) -> RunConfig:
         config = fields.replace(
             config, path, fields.check(path, fields.find(RunConfig, path), value)
         )
+    if config.model.init == ModelConfig().init and config.system in OWN_CHECKPOINTS:
+        config = fields.replace(config, "model.init", OWN_CHECKPOINTS[config.system])
     check_together(config)
     return config
 
@@ -99,5 +136,26 @@ def check_together(config: RunConfig) -> None:
         raise UserError(
             "model.architecture.relative_distance must be above half of relative_buckets."
         )
-    if shape.positions.startswith("sinusoidal") and shape.width % 2:
+    has_sinusoids = shape.positions.startswith("sinusoidal") or config.system in RIVALS
+    if has_sinusoids and shape.width % 2:
         raise UserError("Sinusoidal positions need an even model.architecture.width.")
+    if config.system == "bertsum" and config.bertsum.head == "conv" and shape.width % 4:
+        raise UserError("BertSum's conv head needs a model.architecture.width that 4 divides.")
+    if not re.fullmatch("[LMF]+", config.dmca.layers):
+        raise UserError(
+            f"dmca.layers cannot be {config.dmca.layers!r}. Give a letter for each layer: "
+            "L for local, M for memory-compressed or F for full attention."
+        )
+    if 0 < config.dmca.experts < config.dmca.experts_used:
+        raise UserError(
+            f"dmca.experts ({config.dmca.experts}) is below dmca.experts_used "
+            f"({config.dmca.experts_used}). Change one of them."
+        )
+    if config.system == "dmca" and config.model.init:
+        raise UserError(f"T-D and T-DMCA start from scratch, and not from {config.model.init}.")
+    attention = config.attention.mixer, config.attention.graph
+    if config.system in RIVALS and attention != ("softmax", "dense"):
+        raise UserError(
+            f"The system {config.system} has its own attention, and takes no attention.mixer "
+            "or attention.graph."
+        )

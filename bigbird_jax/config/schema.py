@@ -22,6 +22,7 @@ class DataConfig:
     article_field: str = setting("", "The article's field, if it has no usual name.")
     summary_field: str = setting("", "The summary's field, if it has no usual name.")
     id_field: str = setting("", "The id's field, if it has no usual name.")
+    title_field: str = setting("", "The title's field, if it has no usual name.", kw_only=True)
     encoding: str = setting("", "Of text files, if they are not Unicode or Windows-1252.")
     held_out_share: float = setting(
         0.1, "A lone file's share for validation, and again for test.", above=0, below=0.5
@@ -121,6 +122,9 @@ class TrainConfig:
     """Fine-tuning, or training from scratch."""
 
     steps: int = setting(20, "Optimiser steps.", at_least=0)
+    documents: int = setting(
+        0, "Learn from only the first so many documents; 0 for all.", at_least=0, kw_only=True
+    )
     batch_size: int = setting(1, "The most documents in one forward pass on a device.", at_least=1)
     accumulate: int = setting(1, "Batches in one step, which the devices share out.", at_least=1)
     optimizer: str = setting("adam", "The update rule.", choices=("adam", "adamw", "adafactor"))
@@ -130,6 +134,9 @@ class TrainConfig:
     )
     warmup_steps: int = setting(3, "Steps of linear warm-up.", at_least=0)
     weight_decay: float = setting(0.01, "AdamW's decay of matrices.", at_least=0)
+    beta2: float = setting(
+        0.999, "Adam's decay of squared gradients.", above=0, below=1, kw_only=True
+    )
     label_smoothing: float = setting(0.0, "Target mass spread evenly.", at_least=0, below=1)
     clip_norm: float = setting(1.0, "The largest gradient norm; 0 for no limit.", at_least=0)
     dropout: float = setting(0.0, "On embeddings, sublayers and hidden units.", at_least=0, below=1)
@@ -191,11 +198,60 @@ class EvalConfig:
 
 
 @dataclass(frozen=True)
+class ExtractConfig:
+    """Choosing from the article's own text."""
+
+    method: str = setting(
+        "identity",
+        "Ranks the paragraphs before a model reads them, or an extractive arm's sentences.",
+        choices=("identity", "tfidf", "textrank", "sumbasic", "oracle", "random"),
+    )
+    sentences: int = setting(6, "In a summary by BertSum, XLNet or an extractive arm.", at_least=1)
+
+
+@dataclass(frozen=True)
+class BertSumConfig:
+    """BertSum: a BERT encoder, and a small transformer over its sentences."""
+
+    head: str = setting("plain", "What reads the sentences.", choices=("plain", "dual", "conv"))
+    freeze: bool = setting(False, "Train the head alone, on vectors that are computed once.")
+    window: int = setting(512, "The most tokens that the encoder reads at a time.", at_least=8)
+    head_layers: int = setting(2, "Layers of each transformer over sentences.", at_least=1)
+    head_mlp_width: int = setting(2048, "Hidden size of their feed-forward layers.", at_least=1)
+    normalise_sums: bool = setting(True, "Give the dual head's summed vectors one length.")
+    labels: int = setting(5, "The most sentences that the oracle labels.", at_least=1)
+    block_trigrams: bool = setting(True, "Skip a sentence that repeats a trigram of the summary.")
+
+
+@dataclass(frozen=True)
+class XLNetConfig:
+    """XLNet: permutation language modelling, over segments with a memory."""
+
+    segment: int = setting(512, "Tokens read at a time.", at_least=2)
+    memory: int = setting(384, "Earlier tokens whose states each layer keeps.", at_least=0)
+    predict_one_in: int = setting(6, "Partial prediction's K: 1 / K are targets.", at_least=2)
+
+
+@dataclass(frozen=True)
+class DmcaConfig:
+    """T-D and T-DMCA: a decoder over the article and its summary."""
+
+    layers: str = setting("LMLML", "A letter for each: Local, Memory-compressed or Full attention.")
+    block_size: int = setting(256, "Tokens in a local layer's block.", at_least=1)
+    compression: int = setting(3, "Kernel and stride of the convolution.", at_least=1)
+    experts: int = setting(0, "In the middle layer's mixture; 0 for none.", at_least=0)
+    experts_used: int = setting(2, "Experts that each token goes to.", at_least=2)
+    unfused: bool = setting(False, "Hold all attention weights in memory, as the paper's T-D did.")
+
+
+@dataclass(frozen=True)
 class RunConfig:
     """All that one arm needs."""
 
     system: str = setting(
-        "transformer", "Set by each arm: what summarizes.", choices=("transformer", "lead")
+        "transformer",
+        "Set by each arm: what summarizes.",
+        choices=("transformer", "lead", "extractive", "bertsum", "xlnet", "dmca"),
     )
     lead_sentences: int = setting(6, "The N of Lead-N.", at_least=1)
     quick_compile: bool = setting(False, "Compile sooner and run slower: not for timings.")
@@ -214,6 +270,10 @@ class RunConfig:
     parallel: ParallelConfig = field(default_factory=ParallelConfig, kw_only=True)
     decode: DecodeConfig = field(default_factory=DecodeConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    extract: ExtractConfig = field(default_factory=ExtractConfig, kw_only=True)
+    bertsum: BertSumConfig = field(default_factory=BertSumConfig, kw_only=True)
+    xlnet: XLNetConfig = field(default_factory=XLNetConfig, kw_only=True)
+    dmca: DmcaConfig = field(default_factory=DmcaConfig, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 from bigbird_jax.config import fields
 from bigbird_jax.config.arms import arm_config
 from bigbird_jax.config.schema import RunConfig, StudyConfig
+from bigbird_jax.config.systems import reads
 from bigbird_jax.errors import UserError
 
 OF_SPARSE_GRAPHS = ("block_size", "num_window", "num_global", "num_extra", "remainder")
@@ -48,11 +49,10 @@ def expand(study: StudyConfig) -> StudyConfig:
 def _bears_on(path: str, config: RunConfig) -> bool:
     """False where every value would give the same run."""
     section, _, name = path.partition(".")
-    if config.system == "lead":
-        of_models = ("model", "attention", "train", "parallel", "decode")
-        return section not in of_models and not name.startswith(("max_", "num_buckets", "prefix"))
+    if not reads(config.system, path):
+        return False
     if section != "attention":
-        return path != "lead_sentences"
+        return True
     if name in ("rounds", "acquisition"):
         return config.attention.graph == "bayes"
     if name.startswith("aft_"):

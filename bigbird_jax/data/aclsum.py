@@ -43,4 +43,4 @@ def _read(paths: list[Path]) -> Iterator[Document | Skipped]:
         elif is_leaked(summary, words(body)):
             yield Skipped("an abstract that the body repeats", path.stem)
         else:
-            yield Document(path.stem, body, paper["abstract"])
+            yield Document(path.stem, body, paper["abstract"], paper.get("title", ""))

@@ -16,7 +16,7 @@ from markdown_it.token import Token
 
 from bigbird_jax.config import DataConfig
 from bigbird_jax.data.json_records import json_records
-from bigbird_jax.data.records import field_name, field_text
+from bigbird_jax.data.records import field_name, field_text, title_of
 from bigbird_jax.data.text_file import PIECE, TextFile, open_bytes
 from bigbird_jax.errors import UserError
 
@@ -36,6 +36,7 @@ class Article(NamedTuple):
     id: str
     where: str
     text: str
+    title: str = ""
 
 
 def read_articles(name: str, config: DataConfig, notes: list[str]) -> Iterator[Article | UserError]:
@@ -98,7 +99,8 @@ def _records(file: TextFile, config: DataConfig) -> Iterator[Article | UserError
             article, id_ = (field_name(kind, record, config, where) for kind in ("article", "id"))
             if not (text := field_text(record[article], f"{where}: {article}")):
                 raise UserError(f"{where}: the article is empty.")
-            yield Article(where if record.get(id_) is None else str(record[id_]), where, text)
+            name = where if record.get(id_) is None else str(record[id_])
+            yield Article(name, where, text, title_of(record, config, where))
         except UserError as error:
             yield error
     if not where:

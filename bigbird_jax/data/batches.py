@@ -2,26 +2,16 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from bigbird_jax.config import DataConfig
 from bigbird_jax.data.tokens import Example
+from bigbird_jax.models.transformer import Batch as Batch
 from bigbird_jax.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
-
-
-class Batch(NamedTuple):
-    """NumPy or JAX arrays. Masks are True on real tokens, and padding is on the right."""
-
-    source_BxS: Any
-    source_mask_BxS: Any
-    previous_BxT: Any
-    """The decoder's input: the start token, then the target."""
-    target_BxT: Any
-    target_mask_BxT: Any
 
 
 def make_batch(examples: Sequence[Example], tokenizer: Tokenizer, config: DataConfig) -> Batch:
@@ -31,8 +21,8 @@ def make_batch(examples: Sequence[Example], tokenizer: Tokenizer, config: DataCo
     sources = [np.concatenate([begin, x.source[:room], end]) for x in examples]
     # A summary that is cut short loses its end token, or the model would learn to stop mid-way.
     targets = [np.concatenate([begin, x.target, end])[: config.max_target_length] for x in examples]
-    source = _pad(sources, bucket(max(map(len, sources)), config), pad)
-    target_BxT, target_mask_BxT = _pad(targets, config.max_target_length, pad)
+    source = padded(sources, bucket(max(map(len, sources)), config), pad)
+    target_BxT, target_mask_BxT = padded(targets, config.max_target_length, pad)
     previous_BxT = np.insert(target_BxT[:, :-1], 0, tokenizer.start_id, axis=1)
     return Batch(*source, previous_BxT, target_BxT, target_mask_BxT)
 
@@ -55,7 +45,8 @@ def _order(size: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch]).permutation(size)
 
 
-def _pad(rows: list[np.ndarray], length: int, pad_id: int) -> tuple[np.ndarray, np.ndarray]:
+def padded(rows: list[np.ndarray], length: int, pad_id: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows as one array, and the mask of their own ids."""
     mask = np.arange(length) < np.array([len(row) for row in rows])[:, None]
     ids = np.full(mask.shape, pad_id, np.int32)
     ids[mask] = np.concatenate(rows)

@@ -88,7 +88,7 @@ def _is_whole(path: Path) -> bool:
 
 @functools.cache
 def _code() -> list[str]:
-    """An edited reader or tokenizer makes new entries, so that no format version is needed."""
+    """Edited code makes new entries, so that no format version is needed."""
     package = Path(__file__).parents[1]
-    paths = [*sorted(package.glob("data/*.py")), package / "text/tokenizer.py"]
+    paths = [*sorted(package.glob("data/*.py")), *sorted(package.glob("text/*.py"))]
     return [files.digest(path) for path in paths]

@@ -16,7 +16,7 @@ from bigbird_jax.data import cache
 from bigbird_jax.data.documents import Document, SkipCount, Skipped, Source, sample, words
 from bigbird_jax.data.sources import open_source
 
-READING = ("source", "article_field", "summary_field", "id_field", "encoding")
+READING = ("source", "article_field", "summary_field", "id_field", "title_field", "encoding")
 SPLITTING = ("split_seed", "held_out_share")
 
 
@@ -32,6 +32,8 @@ class Corpus:
         facts = cache.StoredList(path, "facts", json.loads)[0]
         self.notes: list[str] = facts["notes"]
         self.train_digest: str = facts["train_digest"]
+        self.titles_digest: str = facts.get("titles_digest", "")
+        """Of the titles in all splits, which only tf-idf reads. Empty if there are none."""
 
     def scored(self, config: EvalConfig) -> Iterator[Document]:
         """The documents that a run summarizes, which the plan fingerprints beforehand."""
@@ -69,12 +71,17 @@ def hashed_split(document: Document, config: DataConfig) -> str:
     return "test" if draw < share else "validation" if draw < 2 * share else "train"
 
 
-def _encode(document: Document) -> bytes:
+def stored(document: Document) -> bytes:
+    """The document's row in a cache entry."""
     return json.dumps(document, ensure_ascii=False).encode()
 
 
+def _encode(document: Document) -> bytes:
+    return json.dumps(document[:3], ensure_ascii=False).encode()
+
+
 def _rows(source: Source, config: DataConfig) -> Iterator[tuple[str, bytes]]:
-    train, notes = hashlib.sha256(), []
+    train, titles, notes = hashlib.sha256(), hashlib.sha256(), []
     counts: collections.Counter[str] = collections.Counter()
     for name, read in source.splits.items():
         skips = SkipCount()
@@ -82,13 +89,20 @@ def _rows(source: Source, config: DataConfig) -> Iterator[tuple[str, bytes]]:
             if isinstance(item, Skipped):
                 skips.add(item)
                 continue
-            split, row = hashed_split(item, config) if name == "all" else name, _encode(item)
+            split = hashed_split(item, config) if name == "all" else name
             counts[split] += 1
+            counts["titled"] += bool(item.title)
+            titles.update(json.dumps(item.title).encode())
             if split == "train":
-                train.update(row)
-            yield split, row
+                train.update(_encode(item))
+            yield split, stored(item)
         notes += skips.notes(name)
     sizes = ", ".join(f"{counts[split]:,} {split}" for split in SPLITS)
     how = ", split by a seeded hash" if "all" in source.splits else ""
     notes = [f"Documents: {sizes}{how}.", *source.notes, *notes]
-    yield "facts", json.dumps({"notes": notes, "train_digest": train.hexdigest()[:16]}).encode()
+    facts = {
+        "notes": notes,
+        "train_digest": train.hexdigest()[:16],
+        "titles_digest": titles.hexdigest()[:16] * bool(counts["titled"]),
+    }
+    yield "facts", json.dumps(facts).encode()

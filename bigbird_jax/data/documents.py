@@ -18,6 +18,7 @@ class Document(NamedTuple):
     id: str
     article: str
     summary: str
+    title: str = ""
 
 
 class Skipped(NamedTuple):

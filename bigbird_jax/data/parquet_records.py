@@ -15,7 +15,7 @@ LARGEST_GZIP_RATIO = 100
 
 
 def parquet_records(stream: IO[bytes], name: str, config: DataConfig) -> Iterator[Record]:
-    """Each row's article, summary and id. Other columns are never read."""
+    """Each row's article, summary, id and title. Other columns are never read."""
     if not isinstance(stream, gzip.GzipFile):
         yield from _rows(stream, name, config)
         return

@@ -16,6 +16,7 @@ USUAL_NAMES = {
     "article": ("article", "document", "text", "article_text"),
     "summary": ("abstract", "summary", "highlights", "abstract_text"),
     "id": ("id", "article_id", "paper_id", "document_id", "doc_id"),
+    "title": ("title",),
 }
 
 # Where it is, as "FILE, line N", and what was there.
@@ -23,7 +24,7 @@ Record = tuple[str, Any]
 
 
 def matching(kind: str, names: Iterable[Any], config: DataConfig) -> list[Any]:
-    """The names that could be the article's, summary's or id's, in any case and spacing."""
+    """The names that could be those of this kind of field, in any case and spacing."""
     names, given = list(names), getattr(config, f"{kind}_field")
     if given and given in names:
         return [name for name in names if name == given]
@@ -32,10 +33,10 @@ def matching(kind: str, names: Iterable[Any], config: DataConfig) -> list[Any]:
 
 
 def field_name(kind: str, names: Iterable[Any], config: DataConfig, where: str) -> Any:
-    """The one name that holds the article, the summary or the id. An id may have none."""
+    """The one name that holds this kind of field. An id or a title may have none."""
     names, given = list(names), getattr(config, f"{kind}_field")
     found = matching(kind, names, config)
-    if kind == "id" and not given:
+    if kind in ("id", "title") and not given:
         return found[0] if found else None
     if len(found) == 1:
         return found[0]
@@ -58,7 +59,9 @@ def to_documents(
         where, record = item
         if not isinstance(record, Mapping):
             raise UserError(f"{where}: a record must be an object, not {type(record).__name__}.")
-        article, summary, id_ = (field_name(kind, record, config, where) for kind in USUAL_NAMES)
+        article, summary, id_ = (
+            field_name(kind, record, config, where) for kind in ("article", "summary", "id")
+        )
         if article == summary:
             raise UserError(
                 f"{where}: {article!r} would be both the article and the summary. Set "
@@ -72,7 +75,20 @@ def to_documents(
             continue
         id_ = record.get(id_)
         id_ = field_text(str(id_) if isinstance(id_, int | float) else id_, f"{where}: the id")
-        yield Document(id_ or f"{split}-{number}", *texts)
+        # A title that serves as the summary must not reach a first stage.
+        title = title_of({k: x for k, x in record.items() if k != summary}, config, where)
+        yield Document(id_ or f"{split}-{number}", texts[0], texts[1], title)
+
+
+def title_of(record: Mapping[Any, Any], config: DataConfig, where: str) -> str:
+    """The record's title, or nothing. A field that nobody named, and holds no text, is no title."""
+    value = record.get(field_name("title", record, config, where))
+    try:
+        return field_text(value, f"{where}: the title")
+    except UserError:
+        if config.title_field:
+            raise
+        return ""
 
 
 def _plain(name: Any) -> str:

@@ -1,14 +1,13 @@
 """The encoder-decoder, whose options cover T5, BART, Pegasus and the 2017 Transformer."""
 
 import dataclasses
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx, traverse_util
+from flax import nnx
 from jax import Array
 
 from bigbird_jax.attention.bias import Bias
@@ -18,10 +17,20 @@ from bigbird_jax.config import Architecture, AttentionConfig
 from bigbird_jax.models.layers import NO_DROPOUT, Dropout, Layer, Side, Trace, norm
 from bigbird_jax.models.linear import by_rows, prepare_kernels, wide_product
 from bigbird_jax.models.positions import BucketedBias, sinusoids
+from bigbird_jax.models.spec import Params as Params
+from bigbird_jax.models.spec import Spec, cross_entropy
 from bigbird_jax.panels import times_transposed
 
-# Arrays under names such as "encoder/layers/mlp/out/kernel". Layers are stacked on a first axis.
-Params = dict[str, Any]
+
+class Batch(NamedTuple):
+    """NumPy or JAX arrays. Masks are True on real tokens, and padding is on the right."""
+
+    source_BxS: Any
+    source_mask_BxS: Any
+    previous_BxT: Any
+    """The decoder's input: the start token, then the target."""
+    target_BxT: Any
+    target_mask_BxT: Any
 
 
 class Cache(NamedTuple):
@@ -43,8 +52,8 @@ Step = Callable[[Array, Array, Cache], tuple[Array, Cache]]
 
 
 @dataclasses.dataclass(frozen=True)
-class ModelSpec:
-    """All of a model but its weights. Compiled functions close over one, and take `Params`."""
+class ModelSpec(Spec):
+    """Of the encoder-decoder."""
 
     shape: Architecture
     attention: AttentionConfig
@@ -65,19 +74,15 @@ class ModelSpec:
         attention = dataclasses.replace(self.attention, mixer=mixer, graph="dense")
         return Side(attention, True, self.max_target_length, self.seed, self.precision)
 
-    def init(self) -> Params:
-        """Fresh weights. Those that two arms both have, in the same shape, are equal."""
-        # Position biases draw from a stream of their own, so that they shift no other weight.
-        model = Transformer(self, nnx.Rngs(params=self.seed, positions=self.seed + 1))
-        return traverse_util.flatten_dict(nnx.to_pure_dict(nnx.state(model)), sep="/")
+    def build(self, rngs: nnx.Rngs) -> "Transformer":
+        return Transformer(self, rngs)
 
-    def bind(self, params: Params) -> "Transformer":
-        """The model with these weights."""
-        return nnx.merge(self._graphdef, traverse_util.unflatten_dict(params, sep="/"))
-
-    @functools.cached_property
-    def _graphdef(self) -> Any:
-        return nnx.graphdef(nnx.eval_shape(lambda: Transformer(self, nnx.Rngs(0))))
+    def largest_batch(self) -> Batch:
+        source, target = (
+            jnp.zeros((1, length), jnp.int32)
+            for length in (self.max_source_length, self.max_target_length)
+        )
+        return Batch(source, source == 0, target, target, target == 0)
 
 
 class Stack(nnx.Module):
@@ -183,6 +188,12 @@ class Transformer(nnx.Module):
         )
         x_BxTxE, trace = self.decoder(x_BxTxE, memory_BxSxE, mask_BxS, dropout.fork(1), remat)
         return self._logits(x_BxTxE, lambda x: wide_product(x, self._output(), 1)), trace
+
+    def loss(self, batch: Batch, smoothing: float, dropout: Dropout, remat: bool) -> Array:
+        """One forward pass: the cross-entropy, summed over the summaries' tokens."""
+        memory, _ = self.encode(batch.source_BxS, batch.source_mask_BxS, dropout, remat)
+        logits, _ = self.decode(memory, batch.source_mask_BxS, batch.previous_BxT, dropout, remat)
+        return cross_entropy(logits, batch.target_BxT, batch.target_mask_BxT, smoothing)
 
     def start_decoding(
         self, memory_BxSxE: Array, mask_BxS: Array, beams: int, length: int

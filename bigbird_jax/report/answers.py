@@ -40,10 +40,10 @@ def answers(trial: Trial, timings: Sequence[Timing]) -> list[Answer]:
 
 def best(trial: Trial) -> Answer:
     """By ROUGE-1 and by loss, and by any other measure that has a winner."""
-    if len(trial.arms) == 1:
-        name = trial.arms[0].name
+    if len(trial.contenders) == 1:
+        name, besides = trial.contenders[0], ", upper bounds aside" * (len(trial.arms) > 1)
         score = number(trial.means[ROUGE_1][name].value, 1)
-        short = f"There is nothing to compare: only {name} has scores on these papers."
+        short = f"There is nothing to compare{besides}: only {name} has scores on these papers."
         return Answer(QUESTIONS[0], short, [f"Its ROUGE-1 is {score}."])
     if trial.num_papers == 1:
         return Answer(QUESTIONS[0], "One paper cannot tell the arms apart.", [])
@@ -51,6 +51,7 @@ def best(trial: Trial) -> Answer:
     details = []
     for measure in trial.families:
         gaps = trial.against(trial.leader(measure), measure)
+        gaps = {name: gap for name, gap in gaps.items() if name in trial.contenders}
         has_winner = all(gap.is_found for gap in gaps.values())
         if gaps and (has_winner or measure in (ROUGE_1, LOSS)):
             titles.setdefault(_verdict(trial.leader(measure), gaps), []).append(measure.title)
@@ -142,7 +143,7 @@ def _fastest(timings: Sequence[Timing]) -> Answer:
         )
         return Answer(QUESTIONS[1], short, details)
     (timing,) = timings
-    models = [x for x in timing.arms if not x.is_lead] or timing.arms
+    models = [x for x in timing.arms if x.has_model] or timing.arms
     ends = sorted((timing.shapes[arm.name].median, arm.name) for arm in models)
     first, last = (f"{figures(seconds)} s ({name})" for seconds, name in (ends[0], ends[-1]))
     short = f"A summary takes {first}." if len(ends) == 1 else f"From {first} to {last} a summary."
@@ -154,7 +155,7 @@ def _against_baseline(timing: Timing) -> list[str]:
     ratios = {
         arm.name: timing.log_ratios[arm.name]
         for arm in timing.arms
-        if arm is not timing.baseline and not arm.is_lead
+        if arm is not timing.baseline and arm.has_model
     }
     sentences = []
     for word, sign in (("faster", -1), ("slower", 1)):

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from bigbird_jax.config.fields import flatten
+from bigbird_jax.config.systems import reads
 from bigbird_jax.report.runs import Run
-from bigbird_jax.study.reuse import HARMLESS, READ_BY_LEAD, STANDS_FOR
+from bigbird_jax.study.reuse import HARMLESS, STANDS_FOR
 
 T = TypeVar("T")
 # None of these changes what a run writes. A fingerprint stands for each name of a file.
@@ -33,15 +34,21 @@ class Arm:
         return self.runs[0]
 
     @property
-    def is_lead(self) -> bool:
-        """Whether it is Lead-N, which has no model."""
-        return self.first.is_lead
+    def has_model(self) -> bool:
+        """Whether it has weights, as Lead-N and the other extractive rules do not."""
+        return self.first.has_model
+
+    @property
+    def is_upper_bound(self) -> bool:
+        """Whether it saw the references."""
+        return self.first.is_upper_bound
 
     @property
     def is_fixed(self) -> bool:
         """Whether no seed can change its scores, so that its runs are copies and not repeats."""
         outputs = {tuple((x["prediction"], x.get("loss")) for x in r.papers) for r in self.runs}
-        return self.is_lead or (len(self.runs) > 1 and len(outputs) == 1)
+        is_rule = not self.has_model and self.first.settings.get("extract.method") != "random"
+        return is_rule or (len(self.runs) > 1 and len(outputs) == 1)
 
     @property
     def paths(self) -> list[str]:
@@ -101,8 +108,7 @@ def mean(values: Iterable[float | None]) -> float | None:
 def material(run: Run) -> dict[str, Any]:
     """The settings and fingerprints that a run's scores depend on."""
     facts = run.settings | run.request["inputs"]
-    if run.is_lead:
-        facts = {name: x for name, x in facts.items() if name.startswith(READ_BY_LEAD)}
+    facts = {name: x for name, x in facts.items() if reads(run.system, name)}
     return {name: x for name, x in facts.items() if not name.startswith(IMMATERIAL)}
 
 
@@ -113,7 +119,7 @@ def _sample(run: Run) -> Hashable:
 
 def _arms(runs: Sequence[Run]) -> list[Arm]:
     arms = []
-    for name, own in grouped(runs, lambda run: run.arm).items():
+    for name, own in grouped(runs, lambda run: run.name).items():
         # A setting that only a newer version knows is no difference.
         shared = sorted(set.intersection(*(set(material(run)) for run in own)))
         recipes = {run: repr(list(map(material(run).get, shared))) for run in own}

@@ -61,8 +61,13 @@ def _of_trial(trial: Trial, timings: Sequence[Timing]) -> Iterator[str]:
             paths = grouped((x for x in timing.arms if x.paths), lambda x: " and ".join(x.paths))
             each = "; ".join(f"{k}: {listed(x.name for x in arms)}" for k, arms in paths.items())
             yield f"The times set fused attention against unfused ({each})."
-    if variants := [arm.name for arm in trial.arms if arm.name != arm.first.arm]:
+    if variants := [arm.name for arm in trial.arms if arm.name != arm.first.name]:
         yield f"Seeds that ran under different settings are separate rows: {listed(variants)}."
+    if bounds := [arm.name for arm in trial.arms if arm.is_upper_bound]:
+        yield (
+            f"No real system could do what {listed(bounds)} did: choose its text by the reference. "
+            "An upper bound is never named as the best, and is not on the frontier."
+        )
     if trial.other_losses:
         yield (
             f"The loss of {listed(trial.other_losses)} is compared with no other, since it may be "

@@ -16,7 +16,7 @@ PAPER_COLUMNS = (
     *("article_tokens", "input_tokens", "output_tokens", *rouge.KINDS, "loss", "loss_tokens"),
     *("seconds", "encode_seconds", "repeated_1grams", "repeated_2grams", "repeated_3grams"),
     *("repeated_sentences", "new_1grams", "new_2grams", "new_3grams"),
-    *("attention_path", "hardware", "quick_compile"),
+    *("attention_path", "hardware", "quick_compile", "upper_bound"),
 )
 LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -98,6 +98,7 @@ def papers_csv(runs: Sequence[Run]) -> str:
             **{key: run.result.get(key) for key in ("split", "attention_path")},
             "arm": run.arm,
             "seed": run.seed,
+            "upper_bound": run.is_upper_bound,
             "hardware": hardware(run),
             "quick_compile": run.settings.get("quick_compile"),
         }

@@ -81,7 +81,7 @@ def learning_curves(runs: Sequence[Run], looks: Mapping[str, Look]) -> Plot | No
     names = [name for name in CURVES if any(run.log.curves[name] for run in runs)]
     if not names:
         return None
-    drawn = {run.arm: looks[run.arm] for run in runs if any(run.log.curves.values())}
+    drawn = {run.name: looks[run.name] for run in runs if any(run.log.curves.values())}
     titles = [{"train/loss": "training", "validation/loss": "validation"}[x] for x in names]
     figure, panels = plot_panels(drawn, titles)
     for axes, name in zip(panels, names, strict=True):
@@ -90,13 +90,15 @@ def learning_curves(runs: Sequence[Run], looks: Mapping[str, Look]) -> Plot | No
         for run in runs:
             if points := sorted(run.log.curves[name].items()):
                 pieces = np.array_split(np.array(points), min(len(points), CURVE_POINTS))
-                look, size = looks[run.arm], 3.5 * (len(points) <= 12)
+                look, size = looks[run.name], 3.5 * (len(points) <= 12)
                 line = np.array([piece.mean(0) for piece in pieces])
                 axes.plot(*line.T, **vars(look), markersize=size, linewidth=1.1)
     caption = (
         f"The loss of each run, finished or not. A curve of more than {CURVE_POINTS} points is "
         "drawn as means of neighbouring steps."
     )
+    if len({run.system for run in runs if run.name in drawn}) > 1:
+        caption += " Each kind of system has its own objective, so their heights do not compare."
     return Plot("learning_curves", caption, figure)
 
 
@@ -105,10 +107,10 @@ def block_graphs(runs: Sequence[Run]) -> Plot | None:
     images: dict[str, np.ndarray] = {}
     for run in runs:
         is_sparse = run.settings.get("attention.graph") != "dense"
-        if is_sparse and run.log.block_graph and run.arm not in images:
+        if is_sparse and run.log.block_graph and run.name not in images:
             try:
                 with PIL.Image.open(io.BytesIO(run.log.block_graph), formats=["PNG"]) as image:
-                    images[run.arm] = np.asarray(image.convert("RGB"))
+                    images[run.name] = np.asarray(image.convert("RGB"))
             except OSError:
                 continue
     if not images:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from bigbird_jax.config.systems import reads
 from bigbird_jax.report.arms import Arm, mean
 from bigbird_jax.report.exports import Strong, Table
 from bigbird_jax.report.inference import POWER, Effect
@@ -42,7 +43,7 @@ def main_table(trial: Trial, timings: Sequence[Timing]) -> Table:
     if trial.other_losses:
         note += f" That of {listed(trial.other_losses)} may be over other tokens than the rest."
     for arm in trial.arms:
-        if arm.is_lead:
+        if arm.first.system == "lead":
             note += f" The row {arm.name} is Lead-{arm.first.settings.get('lead_sentences')}."
     timing = timings[0]
     if len({x.hardware for x in timings}) > 1:
@@ -84,6 +85,22 @@ def factor_tables(trial: Trial) -> list[Table]:
     ]
 
 
+def recall_table(trial: Trial) -> Table | None:
+    """F1 favours a summary of the reference's length, and extracted sentences have their own."""
+    if all(arm.first.system in ("transformer", "lead") for arm in trial.arms):
+        return None
+    measures = [measure for measure in trial.means if measure is not LOSS]
+    rows = [
+        [arm.name, number(arm.mean("summary_words"), 0)]
+        + [number(arm.mean(f"{measure.key}_recall"), 1) for measure in measures]
+        + [number(x and x / 1e6, 1) for x in map(arm.cost, ("parameters", "head_parameters"))]
+        for arm in trial.arms
+    ]
+    columns = ["arm", "words", *(f"{measure.title} recall" for measure in measures)]
+    note = "Recall rises with a summary's length. Weights are in millions; the head is BertSum's."
+    return Table("Recall and size", [*columns, "weights", "of the head"], rows, note)
+
+
 def variation_table(trial: Trial) -> Table:
     """The spread across papers, beside that across seeds."""
     measures = [measure for measure in (ROUGE_1, LOSS) if measure in trial.means]
@@ -120,7 +137,7 @@ def redundancy_table(trial: Trial) -> Table:
         "Means over summaries. Repeated: the share that came earlier in the same summary. "
         "New: the share that is nowhere in the article."
     )
-    models = [x for x in trial.arms if not x.is_lead]
+    models = [x for x in trial.arms if reads(x.first.system, "decode.no_repeat_ngram")]
     if any(arm.first.settings.get("decode.no_repeat_ngram") for arm in models):
         note += " decode.no_repeat_ngram was on, which hides how much a model would repeat itself."
     return Table("Length, repetition and novelty", ["arm", "words", *SHARES.values()], rows, note)

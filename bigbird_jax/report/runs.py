@@ -11,6 +11,7 @@ from typing import Any
 
 from bigbird_jax.config import RunConfig
 from bigbird_jax.config.fields import flatten
+from bigbird_jax.config.systems import UPPER_BOUND, WITHOUT_MODEL, is_upper_bound
 from bigbird_jax.errors import UserError
 from bigbird_jax.report.events import Log, read_log
 from bigbird_jax.study.run_folder import RunFolder, stored_runs
@@ -49,14 +50,29 @@ class Run:
     log: Log
 
     @property
-    def label(self) -> str:
-        """Its name in messages."""
-        return f"{self.arm}/seed_{self.seed}"
+    def name(self) -> str:
+        """Its arm's name, wherever it is shown."""
+        return self.arm + f" ({UPPER_BOUND})" * self.is_upper_bound
 
     @property
-    def is_lead(self) -> bool:
-        """Whether it is Lead-N, which has no model."""
-        return self.settings.get("system") == "lead"
+    def label(self) -> str:
+        """Its name in messages."""
+        return f"{self.arm}/seed_{self.seed}" + f" ({UPPER_BOUND})" * self.is_upper_bound
+
+    @property
+    def system(self) -> str:
+        """What summarizes."""
+        return str(self.settings.get("system"))
+
+    @property
+    def has_model(self) -> bool:
+        """Whether it has weights, as Lead-N and the other extractive rules do not."""
+        return self.system not in WITHOUT_MODEL
+
+    @property
+    def is_upper_bound(self) -> bool:
+        """Whether it saw the references."""
+        return is_upper_bound(self.system, self.settings.get("extract.method", ""))
 
     @property
     def environment(self) -> dict[str, Any]:
@@ -65,7 +81,7 @@ class Run:
 
 
 def read_runs(workdir: Path) -> list[Run]:
-    """Every run that has been started: the six arms first, and Lead-N last."""
+    """Every run that has been started: the six arms, other models, rules, upper bounds."""
     return sorted(map(_read_run, require_runs(workdir)), key=_place)
 
 
@@ -145,4 +161,4 @@ def _place(run: Run) -> tuple[Any, ...]:
     # A sweep's points go in the order of their numbers: 64 before 128.
     parts = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?)", run.arm)
     name = [float(part) if i % 2 else part for i, part in enumerate(parts)]
-    return run.is_lead, rank, name, run.arm, run.seed
+    return run.is_upper_bound, not run.has_model, rank, name, run.arm, run.seed

@@ -24,6 +24,14 @@ KEY_SETTINGS = (
     *("train.steps", "train.batch_size", "train.accumulate", "train.learning_rate"),
     *("decode.beams", "decode.min_length", "decode.max_length", "eval.seed", "model.precision"),
 )
+# The settings that say what an arm of each system is.
+NAMING = {
+    "transformer": ("attention.mixer", "attention.graph"),
+    "lead": ("lead_sentences",),
+    "extractive": ("extract.method", "extract.sentences"),
+    "bertsum": ("system", "bertsum.head", "bertsum.freeze"),
+    "dmca": ("system", "dmca.layers"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +58,16 @@ class Section:
 
 def sections(runs: Sequence[Run], trials: Mapping[Trial, Sequence[Timing]]) -> Iterator[Section]:
     """Those that the runs have something for."""
-    looks = looks_for([*(arm.name for x in trials for arm in x.arms), *(run.arm for run in runs)])
+    looks = looks_for([*(arm.name for x in trials for arm in x.arms), *(run.name for run in runs)])
     for part, (trial, timings) in enumerate(trials.items(), 1):
         scores = quality_tables.main_table(trial, timings), quality_figures.scores(trial, looks)
         repetition = quality_figures.repetition(trial, looks)
         blocks: dict[str, Sequence[Block | None]] = {
-            "Scores": [*scores, quality_tables.variation_table(trial)],
+            "Scores": [
+                *scores,
+                quality_tables.recall_table(trial),
+                quality_tables.variation_table(trial),
+            ],
             "Paired comparisons": _comparisons(trial, looks),
             "Mixer and graph": _factors(trial),
             **{
@@ -169,7 +181,7 @@ def _runs_table(runs: Sequence[Run]) -> Table:
 
 
 def _settings_table(trial: Trial) -> Table:
-    models = [arm for arm in trial.arms if not arm.is_lead]
+    models = [arm for arm in trial.arms if arm.has_model]
     settings = [arm.first.settings for arm in models or trial.arms]
     usual = {
         name: max(grouped(values, repr).values(), key=len)[0]
@@ -178,10 +190,9 @@ def _settings_table(trial: Trial) -> Table:
     }
     own = own_settings(models)
     for arm in trial.arms:
-        chosen = ("attention.mixer", "attention.graph") if arm in models else ("lead_sentences",)
-        own[arm.name] = {name: arm.first.settings.get(name) for name in chosen} | own.get(
-            arm.name, {}
-        )
+        chosen = NAMING.get(arm.first.system, ("system",))
+        named = {name: arm.first.settings.get(name) for name in chosen}
+        own[arm.name] = named | own.get(arm.name, {})
     rows = [
         [name, ", ".join(f"{key}={value!r}" for key, value in each.items())]
         for name, each in [("most arms", usual), *((x.name, own[x.name]) for x in trial.arms)]

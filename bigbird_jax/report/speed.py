@@ -68,7 +68,7 @@ class Timing:
 
         named = [arm for name in ("full", "bigbird") for arm in standing_for(name, arms)]
         self.baseline = (named or arms)[0]
-        fixed = [arm.name for arm in arms if arm.is_lead]
+        fixed = [arm.name for arm in arms if not arm.has_model]
         family = Family({name: np.log(x) for name, x in self.seconds.items()}, fixed)
         self.log_ratios: dict[str, Effect] = {
             arm.name: family.difference(arm.name, self.baseline.name)

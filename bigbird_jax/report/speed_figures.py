@@ -134,7 +134,8 @@ def score_against_time(timing: Timing, looks: Mapping[str, Look]) -> Plot:
     figure, (axes,) = plot_panels({name: looks[name] for name in points}, [""], 6.2, lines=False)
     for name, point in points.items():
         axes.plot(*point, color=looks[name].color, marker=looks[name].marker, markersize=6.5)
-    best = frontier(points)
+    real = [arm.name for arm in timing.arms if not arm.is_upper_bound] or list(points)
+    best = frontier({name: points[name] for name in real})
     steps = np.array([points[name] for name in best]).T
     axes.step(*steps, where="post", color="#999999", linewidth=1, zorder=1)
     axes.plot(*steps, "o", color="#555555", markerfacecolor="none", markersize=13, mew=0.8)

@@ -4,6 +4,7 @@ import textwrap
 from typing import Any
 
 from bigbird_jax.config.fields import flatten
+from bigbird_jax.config.systems import UPPER_BOUND
 from bigbird_jax.study.reuse import HARMLESS
 
 # A heading, the key in a run's results, and how to write it.
@@ -39,7 +40,7 @@ def align(rows: list[list[str]]) -> list[str]:
 
 
 def _row(run: dict[str, Any]) -> list[str]:
-    name = run["arm"]
+    name = run["arm"] + f" ({UPPER_BOUND})" * bool(run.get("upper_bound"))
     if run["status"] != "finished":
         return [name, str(run["seed"]), run["status"], *["-"] * (len(COLUMNS) - 1)]
     if name == "lead":
@@ -71,6 +72,10 @@ def _caveats(runs: list[dict[str, Any]]) -> list[str]:
         notes.append("The times say nothing of the arms' speed, since quick_compile is on.")
     if old := [f"{run['arm']}/seed_{run['seed']}" for run in runs if run["from_other_code"]]:
         notes.append(f"Made, wholly or in part, by code that has since changed: {', '.join(old)}.")
+    if any(run.get("upper_bound") for run in runs):
+        notes.append("An upper bound chose its text by the reference, as no real system can.")
+    if len({run["inputs"].get("pretrained files") for run in runs if run["eval_loss"]}) > 1:
+        notes.append("Losses under different vocabularies do not compare.")
     models = [run for run in runs if run["config"]["system"] == "transformer"]
     for what, group, key, ignored in (
         ("settings", models, "config", ("attention.mixer", "attention.graph", *HARMLESS)),

@@ -37,6 +37,8 @@ class Trial:
 
     def __init__(self, arms: Sequence[Arm]) -> None:
         self.arms = list(arms)
+        self.contenders = [x.name for x in arms if not x.is_upper_bound] or [x.name for x in arms]
+        """The arms that may be called the best."""
         self.split = arms[0].first.result.get("split", "scored")
         self.num_papers = len(arms[0].first.papers)
         scores = {
@@ -88,9 +90,12 @@ class Trial:
         return {x: family.difference(x, baseline) for x in family.scores if x != baseline}
 
     def leader(self, measure: Measure) -> str:
-        """The arm with the best mean."""
+        """The contender with the best mean."""
         means = self.means[measure]
-        return max(self.families[measure].scores, key=lambda x: measure.better * means[x].value)
+        return max(
+            self.families[measure].scores,
+            key=lambda x: (x in self.contenders, measure.better * means[x].value),
+        )
 
     def factors(self, measure: Measure) -> dict[str, Effect]:
         """The main effects of mixer and graph, and their interaction."""

@@ -6,18 +6,19 @@ import math
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from bigbird_jax.config import Architecture, RunConfig, StudyConfig, arm_config
-from bigbird_jax.data.batches import Batch
+from bigbird_jax.config.systems import has_model
 from bigbird_jax.errors import UserError
 from bigbird_jax.models.layers import Dropout
-from bigbird_jax.models.pretrained import FAMILIES, bart, t5
+from bigbird_jax.models.pretrained import FAMILIES, bart, encoders, t5
 from bigbird_jax.models.pretrained.storage import Storage, read_json
-from bigbird_jax.models.transformer import ModelSpec, Params
+from bigbird_jax.models.spec import Params, Spec
+from bigbird_jax.models.transformer import ModelSpec
 from bigbird_jax.study.plan import check_attention
+from bigbird_jax.systems.rivals import RIVALS
 from bigbird_jax.training.sharding import devices_used, map_named, share_of, split_axis
-from bigbird_jax.training.step import document_loss, initial_state
+from bigbird_jax.training.step import initial_state
 
 
 class Size(NamedTuple):
@@ -38,9 +39,13 @@ def dry_run(
     shape_of, sizes = functools.cache(_published_shape), {}
     for arm in study.arms:
         config = arm_config(study, arm)
-        if config.system == "transformer":
+        if has_model(config):
             check_attention(arm, config)
-            shape = shape_of(config.model.init) if config.model.init else config.model.architecture
+            shape = config.model.architecture
+            if config.model.init:
+                shape = shape_of(config.system, config.model.init)
+            elif config.system in RIVALS:
+                shape = dataclasses.replace(shape, **RIVALS[config.system].FORM)
             # A count in the config holds even if this machine has fewer, to plan for another.
             available = config.parallel.devices or local_devices
             sizes[arm] = size(config, shape, processes * devices_used(config, available, processes))
@@ -50,7 +55,9 @@ def dry_run(
 def size(config: RunConfig, shape: Architecture, devices: int) -> Size:
     """The size of one run."""
     lengths = config.data.max_input_length, config.data.max_target_length
-    spec = ModelSpec(shape, config.attention, *lengths, 0, config.model.precision)
+    spec: Spec = ModelSpec(shape, config.attention, *lengths, 0, config.model.precision)
+    if config.system in RIVALS:
+        spec = RIVALS[config.system].spec_for(shape, config, 0)
     state = jax.eval_shape(lambda: initial_state(config.train, spec.init(), spec.precision))
     is_sharded = config.parallel.shard_state and devices > 1
 
@@ -63,7 +70,7 @@ def size(config: RunConfig, shape: Architecture, devices: int) -> Size:
     # Several passes keep a running sum beside each pass's gradient.
     step = sum(held.params.values()) * min(share.passes, 2)
     if is_sharded:
-        # What is whole at one time, with its gradient: the embeddings, and one layer.
+        # What is whole at one time, with its gradient: the embeddings and one layer, or a rival.
         step += 2 * sum(
             _bytes(x) // (len(x) if name.startswith("decoder/layers/") else 1)
             for name, x in state.params.items()
@@ -75,10 +82,10 @@ def size(config: RunConfig, shape: Architecture, devices: int) -> Size:
     return Size(parameters, devices, sum(jax.tree.leaves(held)), step)
 
 
-def _activation_bytes(spec: ModelSpec, config: RunConfig, remat: bool) -> int:
+def _activation_bytes(spec: Spec, config: RunConfig, remat: bool) -> int:
     """For one document: what the forward pass keeps for the backward pass."""
-    if not remat:
-        return _kept_bytes(spec, config)
+    if not remat or not isinstance(spec, ModelSpec):
+        return _kept_bytes(spec, config, remat)
     # Each layer's input is kept, and one layer at a time is computed again.
     shape = dataclasses.replace(spec.shape, encoder_layers=1, decoder_layers=1)
     inputs = spec.shape.encoder_layers * spec.max_source_length
@@ -86,27 +93,23 @@ def _activation_bytes(spec: ModelSpec, config: RunConfig, remat: bool) -> int:
     return 4 * shape.width * inputs + _kept_bytes(dataclasses.replace(spec, shape=shape), config)
 
 
-def _kept_bytes(spec: ModelSpec, config: RunConfig) -> int:
+def _kept_bytes(spec: Spec, config: RunConfig, remat: bool = False) -> int:
     params = jax.eval_shape(spec.init)
 
     def backward(params: Params) -> Any:
-        source, target = (
-            jnp.zeros((1, length), jnp.int32)
-            for length in (spec.max_source_length, spec.max_target_length)
-        )
-        batch = Batch(source, source == 0, target, target, target == 0)
-        dropout = Dropout(config.train.dropout, jax.random.key(0))
-        return jax.vjp(
-            lambda p: document_loss(spec.bind(p), config.train, batch, dropout, False), params
-        )[1]
+        batch, dropout = spec.largest_batch(), Dropout(config.train.dropout, jax.random.key(0))
+        smoothing = config.train.label_smoothing
+        return jax.vjp(lambda p: spec.bind(p).loss(batch, smoothing, dropout, remat), params)[1]
 
     weights = {x.shape for x in params.values()}
     kept = jax.tree.leaves(jax.eval_shape(backward, params))
     return sum(_bytes(x) for x in kept if x.shape not in weights)
 
 
-def _published_shape(name: str) -> Architecture:
+def _published_shape(system: str, name: str) -> Architecture:
     """From config.json alone, taking the checkpoint to have the optional tensors of its family."""
+    if system in RIVALS:
+        return encoders.describe(Storage(name), system)[1]
     config = read_json(Storage(name).need("config.json"))
     if (family := config.get("model_type")) not in FAMILIES:
         raise UserError(f"{name} is a {family} model. These convert: {', '.join(FAMILIES)}.")

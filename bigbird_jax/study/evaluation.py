@@ -6,7 +6,9 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from bigbird_jax.config.systems import is_upper_bound
 from bigbird_jax.data.documents import Document
+from bigbird_jax.data.first_stage import staged
 from bigbird_jax.study.run_folder import RunFolder
 from bigbird_jax.systems.base import RunContext, System
 from bigbird_jax.text import rouge
@@ -33,13 +35,16 @@ def predict(
 
 
 def _line(system: System, context: RunContext, document: Document) -> dict[str, Any]:
+    config = context.config
     with context.clock.measure() as span:
-        summary = system.summarize(document.article)
-    loss = system.loss(document)
+        given = staged(document, config, context.seed)
+        summary = system.summarize(given.article)
+    loss = system.loss(given)
     return {
         "id": document.id,
         "reference": document.summary,
         "prediction": summary.text,
+        "upper_bound": is_upper_bound(config.system, config.extract.method),
         "seconds": span.seconds,
         "process": context.hosts.rank,
         **summary.details,

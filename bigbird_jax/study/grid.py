@@ -12,6 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from bigbird_jax.config import StudyConfig
+from bigbird_jax.config.systems import has_model
 from bigbird_jax.hosts import ALONE, Hosts
 from bigbird_jax.study import processes
 from bigbird_jax.study.environment import device_notes
@@ -63,7 +64,7 @@ def run_grid(
             _say(title + _time_left(durations, [run, *(later for later, _ in queue)]))
             start = time.perf_counter()
             work(run, lock)
-        if run.config.system == "transformer" and run.folder.is_finished():
+        if has_model(run.config) and run.folder.is_finished():
             durations.append(time.perf_counter() - start)
         write_results(workdir, study, environment, folders)
     return write_results(workdir, study, environment, folders)
@@ -72,7 +73,7 @@ def run_grid(
 def announce(environment: dict[str, Any], runs: list[Run], notes: list[str], workdir: Path) -> None:
     """Says where the runs will be made."""
     count = environment["process_count"]
-    models = [run.config for run in runs if run.config.system == "transformer"]
+    models = [run.config for run in runs if has_model(run.config)]
     used = [count * devices_used(x, environment["device_count"] // count, count) for x in models]
     devices = device_notes(environment, min(used, default=None))
     _say("\n".join([*devices, *notes, f"Work folder: {workdir}"]))
@@ -113,7 +114,7 @@ def work(run: Run, lock: int | None, hosts: Hosts = ALONE) -> int:
 
 
 def _time_left(durations: list[float], runs: Iterable[Run]) -> str:
-    count = sum(r.config.system == "transformer" and not r.folder.is_finished() for r in runs)
+    count = sum(has_model(r.config) and not r.folder.is_finished() for r in runs)
     if not durations or not count:
         return ""
     left = tqdm.format_interval(count * sum(durations) / len(durations))

@@ -12,14 +12,16 @@ from bigbird_jax import files
 from bigbird_jax.attention import attend
 from bigbird_jax.config import Architecture, RunConfig, StudyConfig, arm_config
 from bigbird_jax.config.arms import shared_config
+from bigbird_jax.config.systems import has_model, ranking_of
 from bigbird_jax.data.corpus import Corpus, digest, load_corpus
+from bigbird_jax.data.first_stage import staged_corpus
 from bigbird_jax.data.tokens import training_examples
 from bigbird_jax.errors import UserError
 from bigbird_jax.models.layers import Side
-from bigbird_jax.models.pretrained import Pretrained, find_pretrained
+from bigbird_jax.models.pretrained import Pretrained
 from bigbird_jax.study import reuse
 from bigbird_jax.study.run_folder import RunFolder
-from bigbird_jax.systems.transformer import card_for
+from bigbird_jax.systems.rivals import card_for, find_checkpoint
 from bigbird_jax.text import rouge
 
 T = TypeVar("T")
@@ -34,11 +36,11 @@ def plan(
     `on_code_change`, the runs' folders are left to another process, and are not looked at.
     """
     configs = {arm: arm_config(study, arm) for arm in study.arms}
-    models = {arm: config for arm, config in configs.items() if config.system == "transformer"}
+    models = {arm: config for arm, config in configs.items() if has_model(config)}
     for arm, config in models.items():
         check_attention(arm, config)
-    names = dict.fromkeys(config.model.init for config in models.values() if config.model.init)
-    pretrained = {name: find_pretrained(name) for name in names}
+    find = functools.cache(find_checkpoint)
+    pretrained = {arm: find(config.system, config.model.init) for arm, config in models.items()}
     corpus_of, model_digest = functools.cache(load_corpus), functools.cache(_model_digest)
 
     runs, notes = [], []
@@ -52,8 +54,14 @@ def plan(
                 f"Warning: ROUGE sees only a-z and 0-9, and cannot read {unreadable} references."
             ]
         inputs = {"scored documents": digest(scored()), "training documents": corpus.train_digest}
-        if arm in models and config.model.init:
-            inputs["pretrained files"] = model_digest(pretrained[config.model.init])
+        if ranking_of(config) == "tfidf":
+            inputs["titles"] = corpus.titles_digest
+            if not corpus.titles_digest:
+                notes += [
+                    "The data has no titles, so tf-idf ranks by each article's commonest words."
+                ]
+        if checkpoint := pretrained.get(arm):
+            inputs["pretrained files"] = model_digest(checkpoint)
             if config.model.architecture != Architecture():
                 notes += [
                     f"Warning: model.architecture is unused: {config.model.init} has its own."
@@ -63,9 +71,12 @@ def plan(
     if on_code_change is not None:
         reuse.check(runs, on_code_change)
 
-    for config, path in dict.fromkeys((r.config, r.corpus) for r in runs if r.folder.arm in models):
-        card = card_for(config, Corpus(path), pretrained.get(config.model.init))
-        training_examples(Corpus(path), card.tokenizer, card.prefix)
+    for run in {run.config: run for run in runs if run.folder.arm in models}.values():
+        corpus = staged_corpus(Corpus(run.corpus), run.config, run.folder.seed)
+        card = card_for(run.config, corpus, pretrained[run.folder.arm])
+        # BertSum tokenizes sentence by sentence, as it goes.
+        if run.config.system != "bertsum":
+            training_examples(corpus, card.tokenizer, card.prefix)
     runs.sort(key=lambda run: study.seeds.index(run.folder.seed))
     return runs, list(dict.fromkeys(notes))
 
@@ -82,7 +93,7 @@ def chosen(runs: Sequence[T], task: int | None) -> list[T]:
 
 def _check_data(config: RunConfig, corpus: Corpus) -> list[str]:
     needs = {config.eval.split: "eval.split names it"}
-    if config.system == "transformer":
+    if has_model(config):
         needs["train"] = "the models learn from it"
         if config.train.eval_every and config.train.steps:
             needs.setdefault("validation", "train.eval_every is not 0")

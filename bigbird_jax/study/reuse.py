@@ -9,7 +9,7 @@ from typing import Any, Literal
 from bigbird_jax.config import RunConfig
 from bigbird_jax.config.fields import flatten
 from bigbird_jax.config.loading import run_config
-from bigbird_jax.data.corpus import READING, SPLITTING
+from bigbird_jax.config.systems import reads
 from bigbird_jax.errors import UserError
 from bigbird_jax.study.fingerprint import fingerprint
 from bigbird_jax.study.run_folder import RunFolder, stored_runs
@@ -21,15 +21,13 @@ HARMLESS = (
     *("parallel.devices", "parallel.shard_state", "parallel.timeout_seconds"),
 )
 # These change the scores, and leave the weights as they are.
-SCORING = ("decode.", "eval.", "lead_sentences", "scored documents")
+SCORING = (
+    *("decode.", "eval.", "lead_sentences", "scored documents"),
+    *("extract.sentences", "bertsum.block_trigrams"),
+)
 
 # Where a fingerprint is unchanged, it does not matter how these settings name the same thing.
 STANDS_FOR = {"training documents": ("data.source",), "pretrained files": ("model.init",)}
-# All that Lead-N depends on.
-READ_BY_LEAD = (
-    *("system", "lead_sentences", "eval.", "scored documents", "training documents"),
-    *(f"data.{name}" for name in READING + SPLITTING),
-)
 
 OnCodeChange = Literal["refuse", "reuse", "rerun"]
 
@@ -149,9 +147,7 @@ def _scores_change(
         for x in names
     ]
     changed = [name for name in new if old.get(name, new[name]) != new[name]]
-    changed = [name for name in changed if name not in (*HARMLESS, *same)]
-    if system == "lead":
-        changed = [name for name in changed if name.startswith(READ_BY_LEAD)]
+    changed = [name for name in changed if name not in (*HARMLESS, *same) and reads(system, name)]
     # Noam's rate at a step does not depend on how many steps follow. The cosine's does.
     goes_on = new["train.schedule"] == "noam" and new["train.steps"] >= (folder.saved_step() or 0)
     if all(name.startswith(SCORING) or (name == "train.steps" and goes_on) for name in changed):

@@ -16,7 +16,9 @@ from typing import Any
 from bigbird_jax.config import RunConfig
 from bigbird_jax.config.fields import flatten
 from bigbird_jax.config.loading import run_config
+from bigbird_jax.config.systems import is_upper_bound
 from bigbird_jax.data.corpus import Corpus
+from bigbird_jax.data.first_stage import staged_corpus
 from bigbird_jax.errors import TrainingDiverged, UserError
 from bigbird_jax.hosts import ALONE, Hosts
 from bigbird_jax.monitor import Monitor
@@ -24,6 +26,7 @@ from bigbird_jax.study import compile_cache, environment, evaluation, processes
 from bigbird_jax.study.run_folder import OUT_OF_MEMORY, RunFolder
 from bigbird_jax.systems.base import RunContext, System
 from bigbird_jax.systems.lead import Lead
+from bigbird_jax.systems.rivals import RIVALS, RivalSystem
 from bigbird_jax.systems.transformer import TransformerSystem
 from bigbird_jax.text import rouge
 from bigbird_jax.timing import Clock
@@ -32,6 +35,8 @@ from bigbird_jax.training.sharding import layout_for
 SYSTEMS: dict[str, Callable[[RunContext], System]] = {
     "transformer": TransformerSystem,
     "lead": Lead,
+    "extractive": Lead,
+    **dict.fromkeys(RIVALS, RivalSystem),
 }
 LOGGED = (*rouge.KINDS, "eval_loss", "train_seconds", "compile_seconds", "seconds_per_summary")
 SAMPLES_SHOWN = 3
@@ -42,14 +47,16 @@ def execute(folder: RunFolder, config: RunConfig, corpus: Corpus, hosts: Hosts =
     monitor = Monitor(folder.label, folder.events if hosts.leads else None)
     with contextlib.closing(monitor):
         settings = flatten(dataclasses.asdict(config))
-        monitor.hparams({"arm": folder.arm, "seed": folder.seed, **settings})
+        upper_bound = is_upper_bound(config.system, config.extract.method)
+        identity = {"arm": folder.arm, "seed": folder.seed, "upper_bound": upper_bound}
+        monitor.hparams(identity | settings)
         takes_turns = config.take_turns and hosts.count == 1
         turns = folder.workdir / f".turns-{platform.node()}" if takes_turns else None
         clock = Clock(config.quick_compile, turns)
         place = _environment(folder, config, hosts)
         context = RunContext(config, folder.seed, folder.path, clock, monitor, hosts)
         system = SYSTEMS[config.system](context)
-        fitted = system.fit(corpus)
+        fitted = system.fit(staged_corpus(corpus, config, folder.seed))
         if fitted.changed and hosts.leads:
             folder.set_aside()
         scored = list(corpus.scored(config.eval))
@@ -62,13 +69,13 @@ def execute(folder: RunFolder, config: RunConfig, corpus: Corpus, hosts: Hosts =
         if not hosts.leads:
             return
         result = {
-            "arm": folder.arm,
-            "seed": folder.seed,
+            **identity,
             "status": "finished",
             "split": config.eval.split,
             **evaluation.aggregate(predictions),
             "steps": fitted.steps,
             "parameters": fitted.parameters,
+            "head_parameters": fitted.head_parameters,
             "attention_path": fitted.attention_path,
             **{name: cost or None for name, cost in costs.items()},
             "length_trial": trial,
@@ -99,10 +106,12 @@ def _costs(of_processes: list[dict[str, float]]) -> dict[str, float]:
 
 def _show(monitor: Monitor, result: dict[str, Any], predictions: list[dict[str, Any]]) -> None:
     step = result["steps"] or 0
-    monitor.scalars(step, {f"results/{k}": result[k] for k in LOGGED if result[k] is not None})
+    mark = "_upper_bound" * result["upper_bound"]
+    figures = {f"results{mark}/{k}": result[k] for k in LOGGED if result[k] is not None}
+    monitor.scalars(step, figures)
     for number, prediction in enumerate(predictions[:SAMPLES_SHOWN], 1):
         texts = {key: prediction[key] for key in ("id", "prediction", "reference")}
-        monitor.texts(step, f"summaries/{number}", texts)
+        monitor.texts(step, f"summaries{mark}/{number}", texts)
 
 
 def _report(error: Exception, folder: RunFolder, hosts: Hosts) -> None:

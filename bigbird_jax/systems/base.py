@@ -34,6 +34,8 @@ class Fitted(NamedTuple):
     """Whether it learned anything just now, which outdates any predictions in the folder."""
     attention_path: str | None = None
     """How the encoder's attention is computed here: "portable", or a fused kernel's name."""
+    head_parameters: int | None = None
+    """Those of BertSum's head alone."""
 
 
 class Summary(NamedTuple):

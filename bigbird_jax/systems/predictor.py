@@ -70,6 +70,22 @@ class ModelCard:
         return ModelSpec(self.shape, config.attention, *lengths, seed, config.model.precision)
 
 
+def timed_lengths(config: RunConfig, article_tokens: int) -> list[int]:
+    """The lengths of the trial that an article fills, from the shortest up."""
+    halvings = reversed(range(config.eval.timing_lengths))
+    lengths = (-(-config.data.max_input_length // 2**count) for count in halvings)
+    return [length for length in lengths if SHORTEST_TIMED <= length <= article_tokens]
+
+
+def finite_loss(document: Document, nats: float, tokens: int) -> Loss:
+    """The loss, unless it shows that the training has diverged."""
+    if not math.isfinite(nats):
+        raise TrainingDiverged(
+            f"The loss on {document.id} is {nats}. Try a lower train.learning_rate."
+        )
+    return Loss(nats, tokens)
+
+
 class Predictor:
     """Compiled programs for one model. `use` gives it weights."""
 
@@ -137,10 +153,7 @@ class Predictor:
     def time_at_lengths(self, example: Example) -> list[dict[str, Any]]:
         """Seconds to encode and to decode, at each length of the trial that the source fills."""
         timings = []
-        for halvings in reversed(range(self.config.eval.timing_lengths)):
-            length = -(-self.config.data.max_input_length // 2**halvings)
-            if not SHORTEST_TIMED <= length <= len(example.source):
-                continue
+        for length in timed_lengths(self.config, len(example.source)):
             source, mask = self.batch([example], length)[:2]
             # A program's first call also pays for its memory, so the second is the one kept.
             for _ in range(1 if length in self._timed_lengths else 2):
@@ -174,11 +187,7 @@ class Predictor:
             else:
                 memory, _ = self._encode(self.params, source, batch.source_mask_BxS)
             nats = float(self._score(self.params, memory, batch))
-        if not math.isfinite(nats):
-            raise TrainingDiverged(
-                f"The loss on {document.id} is {nats}. Try a lower train.learning_rate."
-            )
-        return Loss(nats, int(batch.target_mask_BxT.sum()))
+        return finite_loss(document, nats, int(batch.target_mask_BxT.sum()))
 
     def picks(self, batch: Batch) -> np.ndarray:
         """[layers, batch, heads, blocks, num_extra]: the extra blocks that the encoder picks."""

@@ -18,15 +18,32 @@ def rouge(reference: str, prediction: str) -> dict[str, float]:
     return {name: 100.0 * value for name, value in zip(NAMES, values, strict=True)}
 
 
+def stems(text: str) -> list[str]:
+    """The text's words as ROUGE counts them."""
+    return [stem for word in text.split() for stem in _stems_of(word)]
+
+
 def can_read(text: str) -> bool:
     """Whether at least 70% of the text's letters are a to z. ROUGE drops all others."""
     letters = [character for character in text if character.isalpha()]
     return sum(map(str.isascii, letters)) >= 0.7 * len(letters)
 
 
+@functools.lru_cache(2**17)
+def _stems_of(word: str) -> list[str]:
+    return list(_tokenizer().tokenize(word))
+
+
+@functools.cache
+def _tokenizer() -> Any:
+    # Imported late: it brings in NLTK, which is slow to load, and most commands never score.
+    from rouge_score import tokenizers
+
+    return tokenizers.DefaultTokenizer(use_stemmer=True)
+
+
 @functools.cache
 def _scorer() -> Any:
-    # Imported late: it brings in NLTK, which is slow to load, and most commands never score.
-    from rouge_score import rouge_scorer, tokenizers
+    from rouge_score import rouge_scorer
 
-    return rouge_scorer.RougeScorer(KINDS, tokenizer=tokenizers.DefaultTokenizer(use_stemmer=True))
+    return rouge_scorer.RougeScorer(KINDS, tokenizer=_tokenizer())

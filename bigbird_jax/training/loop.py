@@ -13,9 +13,8 @@ import numpy as np
 
 from bigbird_jax import interrupts
 from bigbird_jax.config import TrainConfig
-from bigbird_jax.data.batches import Batch
 from bigbird_jax.errors import TrainingDiverged
-from bigbird_jax.models.transformer import ModelSpec, Params
+from bigbird_jax.models.spec import Params, Spec
 from bigbird_jax.monitor import Monitor
 from bigbird_jax.timing import Clock
 from bigbird_jax.training.checkpoints import Checkpoints
@@ -27,9 +26,9 @@ from bigbird_jax.training.step import TrainState, train_step
 class Trainer:
     """Takes a state to `config.steps`."""
 
-    spec: ModelSpec
+    spec: Spec
     config: TrainConfig
-    batch_at: Callable[[int], Batch]
+    batch_at: Callable[[int], Any]
     validation_loss: Callable[[Params], float]
     checkpoints: Checkpoints
     clock: Clock

@@ -29,8 +29,10 @@ def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
         return {name: name.endswith(("kernel", "embedding", "output")) for name in params}
 
     rules = {
-        "adam": optax.adam(schedule),
-        "adamw": optax.adamw(schedule, weight_decay=config.weight_decay, mask=is_matrix),
+        "adam": optax.adam(schedule, b2=config.beta2),
+        "adamw": optax.adamw(
+            schedule, b2=config.beta2, weight_decay=config.weight_decay, mask=is_matrix
+        ),
         "adafactor": optax.adafactor(schedule),
     }
     clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()

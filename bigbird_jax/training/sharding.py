@@ -15,7 +15,6 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from bigbird_jax.config import RunConfig, TrainConfig
-from bigbird_jax.data.batches import Batch
 from bigbird_jax.hosts import ALONE, Hosts
 
 T = TypeVar("T")
@@ -127,7 +126,7 @@ class Layout:
         first = jax.process_index() * rows if self.hosts.count > 1 else 0
         return range(first, first + rows)
 
-    def place_batch(self, own: Batch) -> Batch:
+    def place_batch(self, own: T) -> T:
         """The step's batch, from each process's `own_rows`."""
         if self.mesh is None:
             return own

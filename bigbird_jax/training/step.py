@@ -12,7 +12,8 @@ from jax.sharding import PartitionSpec
 from bigbird_jax.config import TrainConfig
 from bigbird_jax.data.batches import Batch
 from bigbird_jax.models.layers import NO_DROPOUT, Dropout, Layer
-from bigbird_jax.models.transformer import ModelSpec, Params, Transformer
+from bigbird_jax.models.spec import Params, Spec, cross_entropy
+from bigbird_jax.models.transformer import ModelSpec
 from bigbird_jax.training import loss_scale
 from bigbird_jax.training.optimizer import learning_rate, make_optimizer
 from bigbird_jax.training.sharding import AXIS, ONE_DEVICE, STACKED, Layout, map_named, share_of
@@ -47,34 +48,21 @@ def initial_state(config: TrainConfig, params: Params, precision: str = "float32
 
 def summed_loss(logits_BxTxV: Array, batch: Batch, smoothing: float = 0) -> Array:
     """The cross-entropy in nats, summed over the real target tokens."""
-    wanted_BxT = jnp.take_along_axis(logits_BxTxV, batch.target_BxT[:, :, None], axis=2)[:, :, 0]
-    if smoothing:
-        wanted_BxT = (1 - smoothing) * wanted_BxT + smoothing * logits_BxTxV.mean(2)
-    loss_BxT = jax.nn.logsumexp(logits_BxTxV, axis=2) - wanted_BxT
-    return loss_BxT.sum(where=batch.target_mask_BxT)
-
-
-def document_loss(
-    model: Transformer, config: TrainConfig, batch: Batch, dropout: Dropout, remat: bool
-) -> Array:
-    """One forward pass: the training loss, summed over the batch's tokens."""
-    memory, _ = model.encode(batch.source_BxS, batch.source_mask_BxS, dropout, remat)
-    logits, _ = model.decode(memory, batch.source_mask_BxS, batch.previous_BxT, dropout, remat)
-    return summed_loss(logits, batch, config.label_smoothing)
+    return cross_entropy(logits_BxTxV, batch.target_BxT, batch.target_mask_BxT, smoothing)
 
 
 def train_step(
-    spec: ModelSpec,
+    spec: Spec,
     config: TrainConfig,
     state: TrainState,
-    batch: Batch,
+    batch: Any,
     layout: Layout = ONE_DEVICE,
 ) -> tuple[TrainState, dict[str, Array]]:
     """One update from batch_size * accumulate documents. Jit it with the state donated.
 
     On several devices, rows with no target tokens fill the batch out to the layout's size.
     """
-    num_tokens = batch.target_mask_BxT.sum()
+    num_tokens = jnp.maximum(batch.target_mask_BxT.sum(), 1)
     is_scaled = isinstance(state.optimizer, loss_scale.Scaled)
     scale = state.optimizer.scale if is_scaled else 1
 
@@ -91,16 +79,17 @@ def train_step(
             check_vma=False,
         )
     # Each part is divided by the whole batch's tokens, so the parts add up to its mean exactly.
-    places_B = jnp.arange(len(batch.source_BxS))
+    places_B = jnp.arange(len(batch.target_mask_BxT))
     loss, grads = gradient(state.params, batch, places_B, state.step, scale / num_tokens)
     loss, grads = optax.tree.scale(1 / scale, (loss, grads))
     optimizer = state.optimizer.inner if is_scaled else state.optimizer
     updates, optimizer = make_optimizer(config).update(grads, optimizer, state.params)
+    is_real_Bx1 = batch.target_mask_BxT.any(1, keepdims=True)
     metrics = {
         "loss": loss,
         "gradient_norm": optax.tree.norm(grads),
         "learning_rate": learning_rate(config, state.step),
-        "tokens": num_tokens + batch.source_mask_BxS.sum(where=batch.target_mask_BxT[:, :1]),
+        "tokens": num_tokens + batch.source_mask_BxS.sum(where=is_real_Bx1),
     }
     params: Any = optax.apply_updates(state.params, updates)
     if is_scaled:
@@ -115,12 +104,12 @@ def train_step(
 
 
 def _gradient(
-    spec: ModelSpec,
+    spec: Spec,
     config: TrainConfig,
     layout: Layout,
     axes: dict[str, int | None],
     params: Params,
-    batch: Batch,
+    batch: Any,
     places_B: Array,
     step: Array,
     factor: Array,
@@ -131,11 +120,11 @@ def _gradient(
     remat = config.remat or layout.shard_state
 
     @jax.value_and_grad
-    def one_pass(params: Params, part: Batch, places_B: Array) -> Array:
+    def one_pass(params: Params, part: Any, places_B: Array) -> Array:
         keys_B = jax.vmap(jax.random.fold_in, (None, 0))(key, places_B)
         dropout = DocumentDropout(config.dropout, keys_B) if config.dropout else NO_DROPOUT
         model = _gathering(spec, params, axes) if layout.shard_state else spec.bind(params)
-        return document_loss(model, config, part, dropout, remat) * factor
+        return model.loss(part, config.label_smoothing, dropout, remat) * factor
 
     if (passes := share_of(config, layout.size).passes) == 1:
         loss, grads = one_pass(params, batch, places_B)
@@ -152,16 +141,20 @@ def _gradient(
     return loss, grads | unsplit
 
 
-def _gathering(spec: ModelSpec, shards: Params, axes: dict[str, int | None]) -> Transformer:
-    """The model on one device's shards. Each layer gathers its own weights when its turn comes."""
+def _gathering(spec: Spec, shards: Params, axes: dict[str, int | None]) -> Any:
+    """The model on one device's shards. The encoder-decoder's layers each gather in their turn."""
 
-    def whole(name: str, x: Array) -> Array:
+    def whole(name: str, x: Array, is_one_layer: bool = False) -> Array:
         if (axis := axes[name]) is None:
             return x
-        return jax.lax.all_gather(x, AXIS, axis=axis - (STACKED in name), tiled=True)
+        return jax.lax.all_gather(x, AXIS, axis=axis - is_one_layer, tiled=True)
+
+    if not isinstance(spec, ModelSpec):
+        return spec.bind({name: whole(name, x) for name, x in shards.items()})
 
     def gather(side: str, layer: Layer) -> Layer:
-        return map_named(lambda k, x: whole(side + STACKED + k.removesuffix("/value"), x), layer)
+        start = side + STACKED
+        return map_named(lambda k, x: whole(start + k.removesuffix("/value"), x, True), layer)
 
     model = spec.bind({k: x if STACKED in k else whole(k, x) for k, x in shards.items()})
     model.encoder.gather = functools.partial(gather, "encoder")

@@ -14,7 +14,8 @@ from bigbird_jax.models.pretrained import bart, spiece, t5
 from bigbird_jax.models.pretrained.generation import generation_settings
 from bigbird_jax.models.pretrained.storage import Storage, read_json
 from bigbird_jax.models.pretrained.torch_files import Tensor
-from bigbird_jax.models.transformer import ModelSpec, Params
+from bigbird_jax.models.spec import Params, Spec
+from bigbird_jax.models.transformer import ModelSpec
 from bigbird_jax.text.tokenizer import Tokenizer, read_backend
 
 FAMILIES = ("t5", "bart", "pegasus", "bigbird_pegasus")
@@ -80,7 +81,7 @@ def find_pretrained(name: str) -> Pretrained:
     config = read_json(storage.need("config.json"))
     if (family := config.get("model_type")) not in FAMILIES:
         raise UserError(f"{name} is a {family} model. These convert: {', '.join(FAMILIES)}.")
-    generation, backend = storage.find("generation_config.json"), _backend(storage, family)
+    generation, backend = storage.find("generation_config.json"), find_backend(storage, family)
     tensors = {key.removeprefix("model."): x for key, x in storage.tensors().items()}
     try:
         settings = generation_settings(config, read_json(generation) if generation else {})
@@ -92,7 +93,7 @@ def find_pretrained(name: str) -> Pretrained:
         }
         shape = (t5 if family == "t5" else bart).architecture(config, tensors)
         found = Pretrained(family, shape, Tokenizer(backend, **ids), settings, storage, tensors)
-        _check_sizes(name, found)
+        check_sizes(name, found, ModelSpec(shape, AttentionConfig(), 1, 1))
     except UserError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -105,7 +106,8 @@ def find_tokenizer(name: str) -> Tokenizer:
     return Tokenizer.load(Storage(name).need("tokenizer.json"))
 
 
-def _backend(storage: Storage, family: str) -> tokenizers.Tokenizer:
+def find_backend(storage: Storage, family: str) -> tokenizers.Tokenizer:
+    """The checkpoint's tokenizer, from whichever file it is in."""
     if path := storage.find("tokenizer.json"):
         return read_backend(path)
     if (path := storage.find("spiece.model")) is None:
@@ -115,14 +117,14 @@ def _backend(storage: Storage, family: str) -> tokenizers.Tokenizer:
     return spiece.from_spiece(path, read_json(settings).get("offset", usual) if settings else usual)
 
 
-def _check_sizes(name: str, pretrained: Pretrained) -> None:
+def check_sizes(name: str, pretrained: Pretrained, spec: Spec, within: str = "") -> None:
+    """Refuses tensors that do not fit those of the model's weights whose names begin `within`."""
     if pretrained.tokenizer.largest_id() >= pretrained.shape.vocab_size:
         raise UserError(f"The tokenizer of {name} has more tokens than its model.")
     # Arrays of a type with no bytes stand in for the weights, which need not be read for this.
     found = pretrained.mapped(lambda tensor: np.empty(tensor.shape, np.dtype([])))
-    spec = ModelSpec(pretrained.shape, AttentionConfig(), 1, 1)
     for key, wanted in jax.eval_shape(spec.init).items():
-        if found[key].shape != wanted.shape:
+        if key.startswith(within) and found[key].shape != wanted.shape:
             raise UserError(
                 f"In {name}, {key} is {found[key].shape}, but config.json makes it {wanted.shape}."
             )

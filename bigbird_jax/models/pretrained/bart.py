@@ -24,13 +24,18 @@ BIGBIRD_PROJECTIONS = {
 }
 
 
+def find_activation(name: str) -> str:
+    """Our name for the activation that config.json names."""
+    if name not in ACTIVATIONS:
+        raise UserError(f"The activation {name!r} is not one of {list(ACTIVATIONS)}.")
+    return ACTIVATIONS[name]
+
+
 def architecture(config: Mapping[str, Any], tensors: Collection[str]) -> Architecture:
     """The shape that config.json describes."""
     family = config["model_type"]
     is_bart, is_bigbird = family == "bart", family == "bigbird_pegasus"
     activation = config.get("activation_function", "gelu_new" if is_bigbird else "gelu")
-    if activation not in ACTIVATIONS:
-        raise UserError(f"The activation {activation!r} is not one of {list(ACTIVATIONS)}.")
     for size in ("attention_heads", "ffn_dim"):
         if config[f"encoder_{size}"] != config[f"decoder_{size}"]:
             raise UserError(f"An encoder and a decoder that differ in {size} cannot be converted.")
@@ -42,7 +47,7 @@ def architecture(config: Mapping[str, Any], tensors: Collection[str]) -> Archite
         mlp_width=config["encoder_ffn_dim"],
         encoder_layers=config["encoder_layers"],
         decoder_layers=config["decoder_layers"],
-        activation=ACTIVATIONS[activation],
+        activation=find_activation(activation),
         use_bias=True,
         bias_free_attention=is_bigbird and not config.get("use_bias", False),
         logit_bias="final_logits_bias" in tensors,

@@ -1,0 +1,57 @@
+"""What the training loop asks of every model."""
+
+import abc
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx, traverse_util
+from jax import Array
+
+# Arrays under names such as "encoder/layers/mlp/out/kernel". Layers are stacked on a first axis.
+Params = dict[str, Any]
+
+
+class Spec(abc.ABC):
+    """All of a model but its weights. Compiled functions close over one, and take `Params`.
+
+    The model has a method `loss(batch, smoothing, dropout, remat)`: the sum over a batch's targets.
+    A batch is a named tuple with a row for each document, and has `source_mask_BxS` and
+    `target_mask_BxT`.
+    """
+
+    seed: int
+    precision: str
+
+    @abc.abstractmethod
+    def build(self, rngs: nnx.Rngs) -> nnx.Module:
+        """The model, with weights drawn from `rngs`."""
+
+    @abc.abstractmethod
+    def largest_batch(self) -> Any:
+        """One made-up document of the greatest length, to size a step by."""
+
+    def init(self) -> Params:
+        """Fresh weights. Those that two arms both have, in the same shape, are equal."""
+        # Position biases draw from a stream of their own, so that they shift no other weight.
+        model = self.build(nnx.Rngs(params=self.seed, positions=self.seed + 1))
+        return traverse_util.flatten_dict(nnx.to_pure_dict(nnx.state(model)), sep="/")
+
+    def bind(self, params: Params) -> Any:
+        """The model with these weights."""
+        return nnx.merge(self._graphdef, traverse_util.unflatten_dict(params, sep="/"))
+
+    @functools.cached_property
+    def _graphdef(self) -> Any:
+        return nnx.graphdef(nnx.eval_shape(lambda: self.build(nnx.Rngs(0))))
+
+
+def cross_entropy(
+    logits_BxTxV: Array, target_BxT: Array, mask_BxT: Array, smoothing: float = 0
+) -> Array:
+    """In nats, summed over the real targets."""
+    wanted_BxT = jnp.take_along_axis(logits_BxTxV, target_BxT[:, :, None], axis=2)[:, :, 0]
+    if smoothing:
+        wanted_BxT = (1 - smoothing) * wanted_BxT + smoothing * logits_BxTxV.mean(2)
+    return (jax.nn.logsumexp(logits_BxTxV, axis=2) - wanted_BxT).sum(where=mask_BxT)

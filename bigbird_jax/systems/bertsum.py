@@ -1,0 +1,207 @@
+"""BertSum in use: oracle labels to learn from, and the best sentences that repeat no trigram."""
+
+import hashlib
+import io
+import itertools
+import json
+import shutil
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+from jax import Array
+from tqdm import tqdm
+
+from bigbird_jax import files
+from bigbird_jax.config import Architecture, RunConfig
+from bigbird_jax.data.batches import examples_at
+from bigbird_jax.data.corpus import Corpus, digest
+from bigbird_jax.data.documents import Document
+from bigbird_jax.errors import UserError
+from bigbird_jax.models import bertsum
+from bigbird_jax.models.bertsum import BertSumSpec, Sentences, Windows
+from bigbird_jax.models.pretrained import Pretrained
+from bigbird_jax.models.spec import Params
+from bigbird_jax.systems.base import RunContext
+from bigbird_jax.systems.predictor import ModelCard
+from bigbird_jax.systems.rival import Reading, Rival
+from bigbird_jax.systems.windows import pack
+from bigbird_jax.text import ranking
+from bigbird_jax.text.oracle import greedy_oracle
+from bigbird_jax.text.sentences import candidates
+from bigbird_jax.timing import Clock
+from bigbird_jax.training.checkpoints import Checkpoints
+from bigbird_jax.training.step import TrainState
+
+# Sentences are padded to a multiple of this, so that the head is compiled only a few times.
+SENTENCE_BUCKET = 128
+FROZEN = "checkpoints/frozen"
+# The vectors of a frozen encoder depend on this code, besides the weights and the settings.
+VECTORS_CODE = ("attention/*.py", "models/*.py", "text/*.py", "systems/windows.py")
+
+
+class BertSum(Rival):
+    """With a frozen encoder, only the head is in the training state."""
+
+    FORM: ClassVar[dict[str, Any]] = bertsum.FORM
+    spec: BertSumSpec
+
+    def __init__(self, card: ModelCard, config: RunConfig, seed: int, clock: Clock) -> None:
+        super().__init__(card, config, seed, clock)
+        whole = self.spec.thawed()
+        self._frozen: Params = {}
+        self._cache: Path | None = None
+        self._vectors = clock.compiled(lambda params, batch: whole.bind(params).vectors(batch))
+        self._logits = clock.compiled(lambda params, *x: self.spec.bind(params).head(*x))
+
+    @staticmethod
+    def spec_for(shape: Architecture, config: RunConfig, seed: int) -> BertSumSpec:
+        length, precision = config.data.max_input_length, config.model.precision
+        return BertSumSpec(shape, config.bertsum, length, seed, precision)
+
+    def prepare(self, context: RunContext, pretrained: Pretrained | None) -> None:
+        if not self.spec.config.freeze:
+            return
+        # The vectors are computed before the training state is, and need a head to bind with.
+        params = self._whole_params(pretrained)
+        self._frozen = jax.device_put({k: x for k, x in params.items() if k.startswith("bert/")})
+        self.use({k: x for k, x in params.items() if k not in self._frozen})
+        folder = context.folder / FROZEN
+        is_begun = any(x.name.isdigit() for x in folder.parent.glob("*"))
+        if context.hosts.leads and not (is_begun and (folder / "0").exists()):
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+            Checkpoints(folder).save(TrainState(jax.numpy.int32(0), self._frozen, ()), {})
+
+    def reopen(self, folder: Path) -> None:
+        if self.spec.config.freeze:
+            whole = jax.eval_shape(self.spec.thawed().init)
+            like = {k: x for k, x in whole.items() if k.startswith("bert/")}
+            state = TrainState(jax.numpy.int32(0), like, ())
+            if (restored := Checkpoints(folder / FROZEN).restore(state, mend=False)) is None:
+                raise UserError(f"The run {folder} has lost its encoder, {FROZEN}.")
+            self._frozen = jax.device_put(restored[0].params)
+
+    def first_params(self, pretrained: Pretrained | None) -> Params:
+        return self.params if self.spec.config.freeze else self._whole_params(pretrained)
+
+    def examples(self, corpus: Corpus) -> Sequence[Document]:
+        """A frozen encoder reads each document once, now, for all the runs that share it."""
+        documents, train = corpus.splits["train"], self.config.train
+        if self.spec.config.freeze:
+            self._cache = corpus.path.parent / f"vectors-{self._fingerprint()}"
+            self._cache.mkdir(exist_ok=True)
+            allowed = range(len(documents))[: train.documents or None]
+            count = min(len(allowed), train.steps * train.batch_size * train.accumulate)
+            places = examples_at(0, allowed, count, self.seed)
+            for place in tqdm(places, "encoding", unit=" documents", delay=3, mininterval=20):
+                self._sentences(documents[place])
+        return documents
+
+    def example(self, document: Document) -> Document:
+        return document
+
+    def batch(self, examples: list[Document], draws: list[int], pad_fully: bool) -> Any:
+        rows = [
+            (self._sentences if self.spec.config.freeze else self._windows)(x) for x in examples
+        ]
+        counts = [int(row.target_mask_BxT.sum()) for row in rows]
+        size = self._room(self.spec.max_sentences if pad_fully else max(counts))
+
+        def joined(name: str, *arrays: np.ndarray) -> np.ndarray:
+            if "_BxT" not in name:
+                return np.concatenate(arrays)
+            return np.concatenate([_resized(x, size) for x in arrays])
+
+        return type(rows[0])(*map(joined, rows[0]._fields, *rows))
+
+    def read(self, article: str, longest: int | None = None) -> Reading:
+        sentences, tokenizer = candidates(article), self.card.tokenizer
+        each = tokenizer.encode_all(sentences)
+        windows = pack(each, tokenizer, self.spec, longest or self.spec.max_length)
+        total, read = sum(map(len, each)) + 2 * len(each), int(windows.source_mask_BxS.sum())
+        return Reading(windows, total, read, sentences[: windows.target_mask_BxT.sum()])
+
+    def encode(self, reading: Reading) -> Array:
+        """[1, T]: each sentence's logit."""
+        size = self._room(len(reading.sentences))
+        vectors = np.asarray(self._vectors(self._frozen | self.params, reading.inputs))
+        return self._logits(
+            self.params, vectors[:, :size], reading.inputs.target_mask_BxT[:, :size]
+        )
+
+    def write(
+        self, reading: Reading, encoded: Array, fixed_length: bool = False
+    ) -> tuple[str, int]:
+        order: Any = ranking.best_first(np.asarray(encoded)[0, : len(reading.sentences)])
+        if self.spec.config.block_trigrams:
+            order = ranking.without_repeats(reading.sentences, order)
+        return self.extracted(reading, itertools.islice(order, self.config.extract.sentences))
+
+    def sizes(self) -> tuple[int, int]:
+        sizes = {name: x.size for name, x in (self._frozen | self.params).items()}
+        return sum(sizes.values()), sum(x for name, x in sizes.items() if name.startswith("head/"))
+
+    def _whole_params(self, pretrained: Pretrained | None) -> Params:
+        # Under jit, the fresh weights that the checkpoint replaces are never computed.
+        given = pretrained.params() if pretrained else {}
+        fresh = self.clock.compiled(
+            lambda: {k: x for k, x in self.spec.thawed().init().items() if k not in given}
+        )
+        return given | fresh()
+
+    def _room(self, count: int) -> int:
+        return min(-(-count // SENTENCE_BUCKET) * SENTENCE_BUCKET, self.spec.max_sentences)
+
+    def _windows(self, document: Document) -> Windows:
+        reading = self.read(document.article)
+        labels = greedy_oracle(reading.sentences, document.summary, self.spec.config.labels)
+        reading.inputs.target_BxT[0, labels] = 1
+        return reading.inputs
+
+    def _sentences(self, document: Document) -> Sentences:
+        assert self._cache is not None
+        path = self._cache / f"{digest([document])}.npz"
+        try:
+            with np.load(path) as stored:
+                return Sentences(**stored)
+        except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
+            pass
+        windows = self._windows(document)
+        with self.clock.measure():
+            vectors = np.asarray(self._vectors(self._frozen | self.params, windows))
+        own = slice(None), slice(windows.target_mask_BxT.sum())
+        sentences = Sentences(
+            vectors[own],
+            windows.source_mask_BxS,
+            windows.target_BxT[own],
+            windows.target_mask_BxT[own],
+        )
+        np.savez(content := io.BytesIO(), **sentences._asdict())
+        files.write_bytes(path, content.getvalue())
+        return sentences
+
+    def _fingerprint(self) -> str:
+        spec, package = self.spec, Path(__file__).parents[1]
+        code = [files.digest(x) for each in VECTORS_CODE for x in sorted(package.glob(each))]
+        settings = [
+            spec.window,
+            spec.max_length,
+            spec.config.labels,
+            spec.precision,
+            repr(spec.shape),
+        ]
+        whole = [code, files.digest(Path(__file__)), settings, self.card.tokenizer.to_json()]
+        fingerprint = hashlib.sha256(json.dumps(whole).encode())
+        for name in sorted(self._frozen):
+            fingerprint.update(np.asarray(self._frozen[name]).tobytes())
+        return fingerprint.hexdigest()[:20]
+
+
+def _resized(x_1xT: np.ndarray, size: int) -> np.ndarray:
+    """Cut, or filled out with zeros, to this many sentences."""
+    x_1xT = x_1xT[:, :size]
+    return np.pad(x_1xT, [(0, 0), (0, size - x_1xT.shape[1]), *[(0, 0)] * (x_1xT.ndim - 2)])

@@ -1,0 +1,94 @@
+"""T-D and T-DMCA in use: the summary goes on from the article and a separator."""
+
+import dataclasses
+import functools
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+from jax import Array
+
+from bigbird_jax.config import Architecture, DecodeConfig, RunConfig
+from bigbird_jax.data.batches import bucket, padded
+from bigbird_jax.data.documents import Document
+from bigbird_jax.data.tokens import Example
+from bigbird_jax.decoding.constraints import Marks
+from bigbird_jax.decoding.search import search
+from bigbird_jax.models.dmca import DmcaSpec, Keys, Sequences
+from bigbird_jax.models.spec import Params
+from bigbird_jax.systems.predictor import ModelCard
+from bigbird_jax.systems.rival import Reading, Rival
+from bigbird_jax.timing import Clock
+
+
+class Dmca(Rival):
+    """The separator is the tokenizer's start token."""
+
+    FORM: ClassVar[dict[str, Any]] = {"scale_queries": True}
+
+    def __init__(self, card: ModelCard, config: RunConfig, seed: int, clock: Clock) -> None:
+        super().__init__(card, config, seed, clock)
+        count = config.eval.timing_tokens
+        fixed = dataclasses.replace(config.decode, min_length=count, max_length=count)
+        self._keys = clock.compiled(lambda params, *ids: self.spec.bind(params)(*ids)[1])
+        self._searches = [
+            clock.compiled(functools.partial(self._best_tokens, x)) for x in (config.decode, fixed)
+        ]
+
+    @staticmethod
+    def spec_for(shape: Architecture, config: RunConfig, seed: int) -> DmcaSpec:
+        length = config.data.max_input_length + config.data.max_target_length
+        return DmcaSpec(shape, config.dmca, length, seed, config.model.precision)
+
+    def batch(self, examples: list[Example], draws: list[int], pad_fully: bool) -> Sequences:
+        """The loss is on the article too, as in the paper."""
+        data, tokenizer = self.config.data, self.card.tokenizer
+        sources = [x.source[: data.max_input_length] for x in examples]
+        rows = [
+            np.concatenate([source, [tokenizer.start_id], x.target, [tokenizer.end_id]])[
+                : len(source) + 1 + data.max_target_length
+            ]
+            for source, x in zip(sources, examples, strict=True)
+        ]
+        longest = data.max_input_length if pad_fully else bucket(max(map(len, sources)), data)
+        ids, mask = padded(rows, longest + 1 + data.max_target_length, tokenizer.pad_id)
+        # Where the article is cut is no choice of the model's.
+        is_target = mask[:, 1:] & (ids[:, 1:] != tokenizer.start_id)
+        return Sequences(ids[:, :-1], mask[:, 1:], ids[:, 1:], is_target)
+
+    def held_out_batch(self, document: Document) -> Sequences:
+        """The summary's tokens alone, so that the loss can stand beside an encoder-decoder's."""
+        example = self.example(document)
+        batch = self.batch([example], [0], False)
+        start = min(len(example.source), self.config.data.max_input_length)
+        is_summary_S = np.arange(batch.target_BxT.shape[1]) >= start
+        return batch._replace(target_mask_BxT=batch.target_mask_BxT & is_summary_S)
+
+    def read(self, article: str, longest: int | None = None) -> Reading:
+        data, source = self.config.data, self.example(Document("", article, "")).source
+        data = dataclasses.replace(data, max_input_length=longest or data.max_input_length)
+        read = np.array(source[: data.max_input_length], np.int32)
+        inputs = padded([read], bucket(len(read), data), self.card.tokenizer.pad_id)
+        return Reading(inputs, len(source), len(read))
+
+    def encode(self, reading: Reading) -> list[Keys]:
+        return self._keys(self.params, *reading.inputs)
+
+    def write(
+        self, reading: Reading, encoded: list[Keys], fixed_length: bool = False
+    ) -> tuple[str, int]:
+        best = self._searches[fixed_length](self.params, encoded, np.int32(reading.input_tokens))
+        ids, end = jax.device_get(best)[0].tolist(), self.card.tokenizer.end_id
+        ids = ids[: [*ids, end].index(end)]
+        return self.card.tokenizer.decode(ids).strip(), len(ids)
+
+    def _best_tokens(
+        self, decode: DecodeConfig, params: Params, keys: list[Keys], used: Array
+    ) -> Array:
+        model, tokenizer = self.spec.bind(params), self.card.tokenizer
+        step, cache = model.start_decoding(keys, used, decode.beams, decode.max_length)
+        return search(step, cache, 1, Marks(tokenizer.start_id, tokenizer.end_id), decode)
+
+    def _summed_loss(self, params: Params, batch: Sequences) -> Array:
+        model = self.spec.bind(params)
+        return model.summed_loss(model(batch.source_BxS, batch.source_mask_BxS)[0], batch)

@@ -1,0 +1,111 @@
+"""XLNet in use: it pretrains on articles, and extracts the sentences that are most typical."""
+
+import warnings
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+import scipy.cluster.vq
+from jax import Array
+
+from bigbird_jax.config import Architecture, RunConfig
+from bigbird_jax.config.systems import ranking_of
+from bigbird_jax.data.batches import padded
+from bigbird_jax.data.tokens import Example
+from bigbird_jax.models import xlnet
+from bigbird_jax.models.spec import Params
+from bigbird_jax.models.xlnet import Permuted, SegmentMemory, XLNetSpec
+from bigbird_jax.systems.predictor import ModelCard
+from bigbird_jax.systems.rival import Reading, Rival
+from bigbird_jax.text.sentences import candidates
+from bigbird_jax.timing import Clock
+
+CLUSTERING_ROUNDS = 30
+
+
+class XLNet(Rival):
+    """It never learns from a summary."""
+
+    FORM: ClassVar[dict[str, Any]] = xlnet.FORM
+
+    def __init__(self, card: ModelCard, config: RunConfig, seed: int, clock: Clock) -> None:
+        super().__init__(card, config, seed, clock)
+        self._segment = clock.compiled(self._content_and_memory)
+
+    @staticmethod
+    def spec_for(shape: Architecture, config: RunConfig, seed: int) -> XLNetSpec:
+        return XLNetSpec(shape, config.xlnet, seed, config.model.precision)
+
+    def batch(self, examples: list[Example], draws: list[int], pad_fully: bool) -> Permuted:
+        """A segment from anywhere in each article, and a random order of its targets."""
+        config, pad = self.config.xlnet, self.card.tokenizer.pad_id
+        contexts, segments, places = [], [], []
+        for example, draw in zip(examples, draws, strict=True):
+            ids = np.asarray(example.source[: self._limit()], np.int32)
+            random = np.random.RandomState([self.seed, *divmod(draw, 2**32)])
+            start = random.randint(max(len(ids) - config.segment, 0) + 1)
+            segments.append(ids[start : start + config.segment])
+            contexts.append(ids[:start][::-1][: config.memory])
+            size = len(segments[-1])
+            places.append(random.permutation(size)[: -(-size // config.predict_one_in)])
+        context, context_mask = (x[:, ::-1] for x in padded(contexts, config.memory, pad))
+        source = padded(segments, config.segment, pad)
+        return Permuted(context, context_mask, *source, *padded(places, self.spec.num_targets, 0))
+
+    def read(self, article: str, longest: int | None = None) -> Reading:
+        sentences = candidates(article)
+        each = self.card.tokenizer.encode_all([f" {sentence}" for sentence in sentences])
+        ids = np.array([x for own in each for x in own], np.int32)
+        owner_S = np.repeat(np.arange(len(each)), list(map(len, each)))
+        read = len(ids[: longest or self._limit()])
+        inputs = ids[:read], owner_S[:read]
+        return Reading(inputs, len(ids), read, sentences[: owner_S[:read].max(initial=0) + 1])
+
+    def encode(self, reading: Reading) -> np.ndarray:
+        """[sentences, E]: the mean of each sentence's states in the last layer."""
+        (ids, owner_S), config, shape = reading.inputs, self.config.xlnet, self.card.shape
+        states = np.zeros((shape.encoder_layers, 1, config.memory, shape.width), np.float32)
+        memory: Any = SegmentMemory(*jax.device_put((states, np.zeros((1, config.memory), bool))))
+        sums_NxE = np.zeros((len(reading.sentences), shape.width))
+        for start in range(0, len(ids), config.segment):
+            own = slice(start, start + config.segment)
+            segment = padded([ids[own]], config.segment, self.card.tokenizer.pad_id)
+            content, memory = self._segment(self.params, *segment, memory)
+            np.add.at(sums_NxE, owner_S[own], np.asarray(content)[0, : len(ids[own])])
+        return sums_NxE / np.bincount(owner_S, minlength=len(sums_NxE)).clip(1)[:, None]
+
+    def write(
+        self, reading: Reading, encoded: np.ndarray, fixed_length: bool = False
+    ) -> tuple[str, int]:
+        count = self.config.extract.sentences
+        return self.extracted(reading, nearest_to_centres(encoded, count, self.seed))
+
+    def _limit(self) -> int | None:
+        """It reads the whole article, unless a first stage has put the best part first."""
+        return None if ranking_of(self.config) == "identity" else self.config.data.max_input_length
+
+    def _content_and_memory(
+        self, params: Params, ids: Array, mask: Array, memory: SegmentMemory
+    ) -> tuple[Array, SegmentMemory]:
+        streams = self.spec.bind(params)(ids, mask, memory)
+        return streams.content_BxSxE, streams.memory
+
+
+def nearest_to_centres(vectors_NxE: np.ndarray, count: int, seed: int) -> list[int]:
+    """For each of `count` clusters by k-means, the nearest vector that no other has taken."""
+    distinct_M = np.sort(np.unique(vectors_NxE, axis=0, return_index=True)[1])
+    if len(distinct_M) <= count:
+        return list(distinct_M.tolist())
+    points_MxE = vectors_NxE[distinct_M]
+    with warnings.catch_warnings():
+        # A cluster that falls empty keeps its centre, which serves as well.
+        warnings.filterwarnings("ignore", "One of the clusters is empty")
+        centres_KxE, _ = scipy.cluster.vq.kmeans2(
+            points_MxE, count, CLUSTERING_ROUNDS, minit="++", seed=np.random.RandomState(seed)
+        )
+    chosen: list[int] = []
+    for centre_E in centres_KxE:
+        distance_M = np.square(points_MxE - centre_E).sum(1)
+        distance_M[chosen] = np.inf
+        chosen.append(int(distance_M.argmin()))
+    return list(distinct_M[chosen].tolist())
