@@ -2,9 +2,10 @@
 
     python -m experiments.grid --config elife --config.data.source=FOLDER
 
-It has not been run, and its learning rate and decoding are not tuned. Settle them first, with
---config.eval.split=validation. docs/results.md describes the corpus.
+docs/results.md describes the corpus, how the settings were chosen, and which runs have been made.
 """
+
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -17,25 +18,33 @@ CONTROLS: dict[str, dict[str, dict[str, object]]] = {
     "aft_encoder": {"attention": {"mixer": "aft", "softmax_decoder": True}},
     "full_512": {"attention": {"graph": "dense"}, "data": {"max_input_length": 512}},
 }
+RULES = ("textrank", "sumbasic", "random_sentences", "oracle_sentences")
+BERTSUM_RATES = {"bertsum": 1e-4, "bertsum_dual": 1e-4, "bertsum_conv": 1e-4}
 
 
 def get_config() -> ConfigDict:
     """The study."""
     config = default_config()
-    config.data.update(source="elife", max_input_length=4096, max_target_length=320, num_buckets=1)
+    config.data.update(source="elife", max_input_length=3072, max_target_length=320, num_buckets=1)
     config.train.update(
-        steps=595,
-        batch_size=2,
+        steps=300,
         learning_rate=1e-3,
-        warmup_steps=40,
-        log_every=17,
-        checkpoint_every=0,
-        eval_every=119,
-        eval_examples=16,
+        warmup_steps=30,
+        log_every=10,
+        checkpoint_every=50,
+        eval_every=100,
+        eval_examples=8,
     )
     config.decode.update(min_length=200, max_length=320)
-    config.eval.update(split="test", num_examples=110, timing_papers=5)
+    config.eval.update(split="test", num_examples=110, timing_papers=3)
     for name, changes in CONTROLS.items():
         config.overrides[name] = {**changes, "eval": {"timing_papers": 0}}
-    config.arms = (*config.arms, *CONTROLS)
+    for name, rate in BERTSUM_RATES.items():
+        train: dict[str, Any] = {"documents": 300, "steps": 600, "checkpoint_every": 0}
+        config.overrides[name] = {
+            "bertsum": {"freeze": True},
+            "model": {"precision": "bfloat16"},
+            "train": train | {"learning_rate": rate},
+        }
+    config.arms = (*config.arms, *CONTROLS, *RULES, *BERTSUM_RATES)
     return config

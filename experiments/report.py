@@ -2,6 +2,7 @@
 
     python -m experiments.report runs/aft_bayes
     python -m experiments.report runs/aft_bayes --formats pdf,png --output paper/
+    python -m experiments.report runs/aft_bayes --keep-metrics results/aft_bayes
 
 The runs may be unfinished. It needs no checkpoints, no data and no accelerator.
 """
@@ -25,11 +26,22 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--formats", default="pdf", help="of the figures' files: pdf (default), png, svg, or a list"
     )
+    parser.add_argument(
+        "--keep-metrics",
+        type=Path,
+        metavar="FOLDER",
+        help="instead, add the finished runs' numbers, with no texts or weights, to this folder",
+    )
     arguments = parser.parse_args(argv)
 
     # Imported late, so that --help need not wait for SciPy and Matplotlib.
     from bigbird_jax.report.build import FOLDER, RECORD, write_report
+    from bigbird_jax.report.metrics import keep_metrics
 
+    if arguments.keep_metrics:
+        kept = keep_metrics(arguments.workdir, arguments.keep_metrics)
+        print(f"Kept in {arguments.keep_metrics}: {', '.join(kept) or 'no run has finished'}.")
+        return 0
     formats = [kind.strip().lower() for kind in arguments.formats.split(",") if kind.strip()]
     page = write_report(arguments.workdir, arguments.output, formats)
     record = json.loads((page.parent / FOLDER / RECORD).read_bytes())

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 
@@ -12,6 +13,8 @@ from tests.study.cases import small_tokenizer
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
+# Tracing makes many small objects, and each collection would walk all that JAX and PyTorch hold.
+gc.set_threshold(100_000)
 # The programs here are tiny, so compiling them well would take far longer than running them.
 jax.config.update("jax_disable_most_optimizations", True)
 # A GPU would otherwise round float32 products to 10 bits.

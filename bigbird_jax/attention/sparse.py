@@ -29,9 +29,14 @@ def attend_sparse(
     inputs = {name: getattr(head, name) for name in ("q", "k", "v", "bias")}
     constant = dataclasses.replace(head, **jax.lax.stop_gradient(inputs))
     found = None
-    if isinstance(selector, BayesSelector) and head.pattern.num_extra:
+    if not head.pattern.num_extra:
+        picks_NxM = jnp.zeros((len(block_N), 0), jnp.int32)
+    elif isinstance(selector, BayesSelector):
         found = search(selector, constant)
-    picks_NxM = checkpoint_name(found.picks_NxM if found else select(selector, constant), PICKS)
+        picks_NxM = found.picks_NxM
+    else:
+        picks_NxM = _select(selector, constant)
+    picks_NxM = checkpoint_name(picks_NxM, PICKS)
 
     extra_NxM = picks_NxM[:, :0] if selector is selectors.none else picks_NxM
     columns_NxM = jnp.concatenate([graph.fixed_NxM, extra_NxM], axis=1)
@@ -52,13 +57,9 @@ def attend_sparse(
     return jax.lax.collapse(output_NxTxD, 0, 2), picks_NxM
 
 
-def select(selector: Selector | BayesSelector, head: Head) -> Array:
+def _select(selector: Selector, head: Head) -> Array:
     """[N, num_extra]: the selector's picks, without those that break the graph's rules."""
     shape = (len(head.mask), head.pattern.num_extra)
-    if not head.pattern.num_extra:
-        return jnp.zeros(shape, jnp.int32)
-    if isinstance(selector, BayesSelector):
-        return search(selector, head).picks_NxM
     picks_NxM = jnp.asarray(selector(head))
     if published.breaks_rules(selector):
         return picks_NxM

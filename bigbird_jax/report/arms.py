@@ -46,7 +46,9 @@ class Arm:
     @property
     def is_fixed(self) -> bool:
         """Whether no seed can change its scores, so that its runs are copies and not repeats."""
-        outputs = {tuple((x["prediction"], x.get("loss")) for x in r.papers) for r in self.runs}
+        outputs = {
+            tuple((x["prediction_digest"], x.get("loss")) for x in r.papers) for r in self.runs
+        }
         is_rule = not self.has_model and self.first.settings.get("extract.method") != "random"
         return is_rule or (len(self.runs) > 1 and len(outputs) == 1)
 
@@ -113,7 +115,7 @@ def material(run: Run) -> dict[str, Any]:
 
 
 def _sample(run: Run) -> Hashable:
-    papers = tuple((paper["id"], paper["reference"]) for paper in run.papers)
+    papers = tuple((paper["id"], paper["reference_digest"]) for paper in run.papers)
     return run.result.get("split"), run.request["inputs"].get("scored documents"), papers
 
 

@@ -120,6 +120,8 @@ def redundancy(trial: Trial) -> dict[str, dict[str, float | None]]:
     rows = {x.name: {key: x.mean(key) for key in ("summary_words", *SHARES)} for x in trial.arms}
     references = [
         {"summary_words": paper["reference_words"], **repetition(paper["reference"])}
+        if "reference" in paper
+        else {"summary_words": paper["reference_words"]}
         for paper in trial.arms[0].first.papers
     ]
     keys = ("summary_words", *SHARES)

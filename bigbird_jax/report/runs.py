@@ -5,6 +5,7 @@ import dataclasses
 import json
 import math
 import re
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ DESIGN = {
     ("aft", "random"): "aft_sparse",
     ("aft", "bayes"): "aft_bayes",
 }
+# What stands for predictions.jsonl in a copy without texts, and the keys that it lacks.
+METRICS, TEXTS = "metrics.jsonl", ("reference", "prediction")
 COSTS = ("train_seconds", "compile_seconds", "peak_memory_bytes", "peak_device_memory_bytes")
 OPTIONAL_NUMBERS = (
     *("loss", "loss_tokens", "encode_seconds", "article_words", "article_tokens"),
@@ -46,7 +49,7 @@ class Run:
     settings: dict[str, Any]
     """Its config, under dotted names."""
     papers: list[dict[str, Any]]
-    """Its predictions so far, by id, each with its word counts and repetition."""
+    """Its predictions so far, by id, with word counts and repetition, and perhaps no `TEXTS`."""
     log: Log
 
     @property
@@ -108,7 +111,7 @@ def _read_run(folder: RunFolder) -> Run:
         for timing in result.get("length_trial") or ():
             _require_numbers(timing, ("input_tokens", "encode_seconds", "decode_seconds"))
             timing["id"] = str(timing["id"])
-    papers = _read_papers(folder.path / "predictions.jsonl")
+    papers = _read_papers(folder.path / "predictions.jsonl") or _read_papers(folder.path / METRICS)
     if status == "finished" and (not papers or len(papers) != result.get("num_examples")):
         status = "incomplete"
     log = read_log(folder.events)
@@ -125,13 +128,17 @@ def _read_papers(path: Path) -> list[dict[str, Any]]:
     for number, line in enumerate(whole.splitlines(), 1):
         with _damage_in(path, f" at line {number}"):
             papers.append(_paper(json.loads(line)))
-    return sorted(papers, key=lambda paper: (paper["id"], paper["reference"]))
+    return sorted(papers, key=lambda paper: (paper["id"], paper["reference_digest"]))
 
 
 def _paper(line: dict[str, Any]) -> dict[str, Any]:
     _require_numbers(line, ("seconds", *rouge.KINDS), OPTIONAL_NUMBERS)
+    if "reference_digest" in line:
+        _require_numbers(line, ("reference_words", "summary_words"))
+        return line | {"id": str(line["id"])}
     return {
         **line,
+        **{f"{x}_digest": zlib.crc32(line[x].encode(errors="replace")) for x in TEXTS},
         "id": str(line["id"]),
         "reference_words": len(line["reference"].split()),
         "summary_words": len(line["prediction"].split()),

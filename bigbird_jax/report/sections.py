@@ -147,14 +147,16 @@ def _speed(timing: Timing, looks: Mapping[str, Look]) -> list[Block | None]:
 
 
 def _summaries(trial: Trial) -> list[Block]:
+    if not (arms := [arm for arm in trial.arms if "prediction" in arm.first.papers[0]]):
+        return []
     places = np.random.RandomState(0).permutation(trial.num_papers)[:PAPERS_SHOWN]
     blocks: list[Block] = [
         f"{len(places)} of the {trial.title}, drawn at random, as each arm's first seed summarized "
         "them. The rest are in each run's predictions.jsonl."
     ]
     for place in places:
-        papers = {arm.name: arm.first.papers[place] for arm in trial.arms}
-        paper = papers[trial.arms[0].name]
+        papers = {arm.name: arm.first.papers[place] for arm in arms}
+        paper = papers[arms[0].name]
         blocks.append(SideBySide(paper["id"], paper["reference"], papers))
     return blocks
 

@@ -10,12 +10,17 @@ import numpy as np
 import pytest
 
 from bigbird_jax.config import RunConfig, TrainConfig
-from bigbird_jax.config.schema import ParallelConfig
+from bigbird_jax.config.schema import BertSumConfig, DmcaConfig, ParallelConfig, XLNetConfig
+from bigbird_jax.models import bertsum, xlnet
+from bigbird_jax.models.bertsum import BertSumSpec
+from bigbird_jax.models.dmca import DmcaSpec
+from bigbird_jax.models.xlnet import XLNetSpec
 from bigbird_jax.study import dry_run
 from bigbird_jax.training.checkpoints import Checkpoints
 from bigbird_jax.training.sharding import ONE_DEVICE, layout_for
 from bigbird_jax.training.step import initial_state, train_step
 from tests.models.cases import SIX_ARMS, make_batch, make_spec, random_params
+from tests.rivals import cases as rivals
 
 CONFIG = TrainConfig(steps=4, batch_size=4, learning_rate=1e-2)
 # Only what runs along the source has a size that 11 divides: 11 blocks of 4 tokens.
@@ -96,6 +101,29 @@ def test_an_arm_learns_as_on_one_device_and_sends_only_weights(arm, shard_state)
         assert {kind for kind, _ in sent} == {"all-reduce"}
         assert sum(math.prod(shape) for _, shape in sent if shape) == size
         assert bytes_on_a_device(state.params) == 4 * size
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        DmcaSpec(rivals.shaped(), DmcaConfig("M", experts=4), 16),
+        XLNetSpec(rivals.shaped(**xlnet.FORM), XLNetConfig(8, 4)),
+        BertSumSpec(rivals.shaped(**bertsum.FORM), BertSumConfig(head_mlp_width=8), 32),
+    ],
+    ids=["dmca", "xlnet", "bertsum"],
+)
+def test_a_rival_learns_as_on_one_device(spec):
+    config, rng = dataclasses.replace(CONFIG, dropout=0.1), np.random.default_rng(0)
+    batch = jax.tree.map(
+        lambda x: rng.integers(0, 2, (4, *x.shape[1:])).astype(x.dtype) | (x[:1] != 0),
+        jax.device_get(spec.largest_batch()),
+    )
+    curves = []
+    for layout in (spread(config, True), ONE_DEVICE):
+        state = layout.place(initial_state(config, rivals.random_params(spec)))
+        step = functools.partial(train_step, spec, config, layout=layout)
+        curves.append([jax.jit(step)(state, layout.place_batch(batch))[1]])
+    assert_same_curves(*curves)
 
 
 def test_a_dry_run_knows_what_each_device_holds():

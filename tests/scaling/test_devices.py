@@ -12,7 +12,7 @@ from bigbird_jax.training.sharding import share_of, split_axis
 from tests.study.cases import ROOT
 
 # Each program takes seconds to compile. docs/scaling.md has the command for every arm and layout.
-SAMPLE = ("[bayes-sharded]", "[bayes-copied]", "not learns")
+SAMPLE = ("[bayes-sharded]", "[bayes-copied]", "[xlnet]", "not learns")
 
 
 @pytest.mark.slow
@@ -26,7 +26,7 @@ def test_on_four_simulated_devices():
         text=True,
     )
     assert process.returncode == 0, process.stdout
-    assert "10 deselected" in process.stdout
+    assert "12 deselected" in process.stdout
 
 
 @given(batch_size=st.integers(1, 9), accumulate=st.integers(1, 40), devices=st.integers(1, 70))

@@ -125,8 +125,12 @@ def test_a_runs_folder_summarizes_elsewhere_as_it_did_in_the_grid(study, tmp_pat
         assert summarizer.summarize(articles[wanted["id"]]).text == wanted["prediction"]
     with pytest.raises(UserError, match="Name one, such as"):
         bigbird_jax.Summarizer(study[0])
+    lead = predictions_of(study[0], "lead")[0]
+    summarizer = bigbird_jax.Summarizer(study[0] / "lead/seed_0")
+    assert summarizer.summarize(articles[lead["id"]]).text == lead["prediction"]
+    shutil.rmtree(folder / "checkpoints")
     with pytest.raises(UserError, match="no checkpoint"):
-        bigbird_jax.Summarizer(study[0] / "lead/seed_0")
+        bigbird_jax.Summarizer(folder)
 
 
 def test_other_settings_are_refused_with_the_difference(study, copy):

@@ -1,0 +1,46 @@
+"""A copy of a work folder's finished runs with their numbers and none of their texts."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from bigbird_jax import files
+from bigbird_jax.errors import UserError
+from bigbird_jax.report.runs import METRICS, TEXTS, read_runs
+from bigbird_jax.study.run_folder import RunFolder
+
+PATHS = {"data": ("source", "cache_dir", "tfds_dir"), "model": ("init",)}
+
+
+def keep_metrics(workdir: Path, target: Path) -> list[str]:
+    """Adds each finished run to the folder, which the report reads too. Returns their labels."""
+    runs = [run for run in read_runs(workdir.expanduser()) if run.status == "finished"]
+    folders = [RunFolder(target.expanduser(), run.arm, run.seed) for run in runs]
+    for run, folder in zip(runs, folders, strict=True):
+        if (folder.path / ".lock").exists() or (folder.path / "predictions.jsonl").exists():
+            raise UserError(
+                f"{target} is a work folder. Keep the metrics in a folder of their own."
+            )
+        if folder.read("result.json") not in (None, run.result):
+            raise UserError(
+                f"{folder.path} holds another run of that name. Delete it, or use another folder."
+            )
+    for run, folder in zip(runs, folders, strict=True):
+        folder.path.mkdir(parents=True, exist_ok=True)
+        papers = ({k: x for k, x in paper.items() if k not in TEXTS} for paper in run.papers)
+        files.write_text(folder.path / METRICS, "".join(json.dumps(x) + "\n" for x in papers))
+        configs = {x: _portable(run.request[x]) for x in ("config", "shared") if x in run.request}
+        folder.write("run.json", run.request | configs)
+        folder.write("result.json", run.result)
+    return [run.label for run in runs]
+
+
+def _portable(config: dict[str, Any]) -> dict[str, Any]:
+    """Without its owner's folders. The run's fingerprints say which files they held."""
+    return config | {
+        section: {
+            name: Path(x).name if name in names and Path(x).is_absolute() else x
+            for name, x in config[section].items()
+        }
+        for section, names in PATHS.items()
+    }

@@ -1,0 +1,44 @@
+import shutil
+
+import pytest
+
+from bigbird_jax.errors import UserError
+from bigbird_jax.report.record import sample_record
+from bigbird_jax.report.runs import read_runs
+from bigbird_jax.report.sections import _summaries
+from experiments import report
+from tests.report.cases import add_run, analysed
+
+
+def keep(workdir, target):
+    assert report.main([str(workdir), "--keep-metrics", str(target)]) == 0
+
+
+def test_runs_kept_one_by_one_give_the_same_statistics_with_no_text_or_path(tmp_path):
+    whole, kept = tmp_path / "whole", tmp_path / "kept"
+    for arm, seed in (("bigbird", 0), ("bigbird", 1), ("bayes", 0), ("lead", 0)):
+        for workdir in (whole, tmp_path / "part"):
+            add_run(workdir, arm, seed, settings={"data.source": tmp_path / "papers"})
+        keep(tmp_path / "part", kept)
+        shutil.rmtree(tmp_path / "part")
+    keep(whole, kept)
+
+    (ours,), (theirs,) = ([sample_record(*x) for x in analysed(f).items()] for f in (kept, whole))
+    for record in (ours, theirs):
+        assert record["redundancy"].pop("(the references)")["summary_words"] == 12
+    assert ours == theirs
+    contents = "".join(path.read_text() for path in kept.rglob("*.json*"))
+    assert "mouse" in (whole / "bayes/seed_0/predictions.jsonl").read_text()
+    assert "mouse" not in contents
+    assert str(tmp_path) not in contents
+    assert _summaries(*analysed(kept)) == []
+
+
+def test_keeping_metrics_overwrites_no_other_run(tmp_path):
+    add_run(tmp_path / "a", "bayes")
+    add_run(tmp_path / "b", "bayes", rouge1=20, seconds=3)
+    keep(tmp_path / "a", tmp_path / "kept")
+    for target, message in (("kept", "holds another run"), ("a", "is a work folder")):
+        with pytest.raises(UserError, match=message):
+            keep(tmp_path / "b", tmp_path / target)
+    assert read_runs(tmp_path / "kept")[0].result == read_runs(tmp_path / "a")[0].result
