@@ -14,7 +14,13 @@ import numpy as np
 from bigbird_jax.config import ARMS, RunConfig, fields
 from bigbird_jax.config.arms import ATTENTION_ARMS, check_together
 from bigbird_jax.config.loading import run_config
-from bigbird_jax.config.systems import has_model, is_upper_bound, ranking_of, reads
+from bigbird_jax.config.systems import (
+    has_model,
+    is_upper_bound,
+    ranking_of,
+    reads,
+    reads_whole_article,
+)
 from bigbird_jax.data.documents import Document
 from bigbird_jax.data.first_stage import staged
 from bigbird_jax.errors import UserError, suggest
@@ -147,6 +153,7 @@ class Summarizer:
         else:
             card = _card_of(folder)
             params = _trained(folder, trained, kind.spec_for(card.shape, trained, self._seed))
+        _check_finite(params)
         rival = kind(card, self.config, self._seed, self._clock)
         rival.reopen(folder)
         rival.use(jax.device_put(params))
@@ -155,8 +162,7 @@ class Summarizer:
     def _adapted(self, loaded: _Loaded) -> Params:
         """The loaded weights, made to fit the attention and the length that were asked for."""
         old, new, predictor = loaded.config.attention, self.config.attention, self.predictor
-        if not all(np.isfinite(x).all() for x in loaded.params.values()):
-            raise UserError("The model is damaged: some of its weights are not finite.")
+        _check_finite(loaded.params)
         if old.mixer == "aft" and old.softmax_decoder != new.softmax_decoder:
             raise UserError("A run that was trained with AFT keeps its attention.softmax_decoder.")
         if old.mixer == "softmax" and new.mixer == "aft":
@@ -206,8 +212,7 @@ def _changes(attention: str | None, options: dict[str, int | None]) -> dict[str,
 
 def _changed(config: RunConfig, changes: dict[str, Any]) -> RunConfig:
     for name, value in changes.items():
-        reads_all = config.system == "xlnet" and ranking_of(config) == "identity"
-        if not reads(config.system, name) or reads_all:
+        if not reads(config.system, name) or reads_whole_article(config):
             raise UserError(f"This model, of the system {config.system}, has no use for {name}.")
         config = fields.replace(config, name, value)
     if "decode.min_length" not in changes:
@@ -215,6 +220,11 @@ def _changed(config: RunConfig, changes: dict[str, Any]) -> RunConfig:
         config = fields.replace(config, "decode.min_length", shortest)
     check_together(config)
     return config
+
+
+def _check_finite(params: Params) -> None:
+    if not all(np.isfinite(x).all() for x in params.values()):
+        raise UserError("The model is damaged: some of its weights are not finite.")
 
 
 def _extract(config: RunConfig, article: str) -> Summary:

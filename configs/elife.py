@@ -43,7 +43,7 @@ def get_config() -> ConfigDict:
         train: dict[str, Any] = {"documents": 300, "steps": 600, "checkpoint_every": 0}
         config.overrides[name] = {
             "bertsum": {"freeze": True},
-            "model": {"precision": "bfloat16"},
+            "model": {"init": "distilbert/distilbert-base-uncased", "precision": "bfloat16"},
             "train": train | {"learning_rate": rate},
         }
     config.arms = (*config.arms, *CONTROLS, *RULES, *BERTSUM_RATES)

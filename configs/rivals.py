@@ -36,6 +36,7 @@ def get_config() -> ConfigDict:
     }
     frozen = {
         "bertsum": {"freeze": True},
+        "model": {"init": "distilbert/distilbert-base-uncased"},
         "train": {"steps": 200, "warmup_steps": 20, "learning_rate": 1e-4, **SPARSE_LOGS},
     }
     config.overrides.update(

@@ -9,14 +9,18 @@ large corpus. To try it on a laptop, add --config.train.steps=50 --config.train.
 from ml_collections import ConfigDict
 
 from bigbird_jax.config import default_config
+from bigbird_jax.config.arms import TRANSFORMER_2017
 
 WIDTH, WARMUP_STEPS = 512, 4000
 
 
 def get_config() -> ConfigDict:
-    """The study. The arm itself sets the sinusoids, post-norm, Noam, smoothing and dropout."""
+    """The study."""
     config = default_config()
-    config.arms = ("transformer_2017", "lead")
+    # Sinusoids, post-norm, Noam, smoothing and dropout: set here, so that flags can change them.
+    config.update_from_flattened_dict(TRANSFORMER_2017)
+    config.overrides.transformer = {"attention": {"graph": "dense"}}
+    config.arms = ("transformer", "lead")
     config.model.architecture.update(
         vocab_size=37_000,
         width=WIDTH,

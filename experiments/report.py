@@ -22,11 +22,12 @@ def main(argv: Sequence[str]) -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("workdir", type=Path, help="the work folder of a grid")
-    parser.add_argument("--output", type=Path, help="where to write (default: the work folder)")
+    place = parser.add_mutually_exclusive_group()
+    place.add_argument("--output", type=Path, help="where to write (default: the work folder)")
     parser.add_argument(
         "--formats", default="pdf", help="of the figures' files: pdf (default), png, svg, or a list"
     )
-    parser.add_argument(
+    place.add_argument(
         "--keep-metrics",
         type=Path,
         metavar="FOLDER",

@@ -6,7 +6,7 @@ from typing import Any
 
 from bigbird_jax.config import fields
 from bigbird_jax.config.schema import ModelConfig, RunConfig, StudyConfig
-from bigbird_jax.config.systems import RIVALS
+from bigbird_jax.config.systems import RIVAL_SYSTEMS
 from bigbird_jax.errors import UserError, suggest
 
 SELECTOR_ARMS = ("none", "table", "nearest", "pooled", "quest", "prior", "oracle")
@@ -80,7 +80,8 @@ def arm_config(study: StudyConfig, arm: str) -> RunConfig:
         )
     own = study.overrides.get(name, {})
     # These names are likely ones for a user's own arm, which then owes nothing to ours.
-    is_users = name in SELECTOR_ARMS and own.keys() & set(SET_BY_ARMS)
+    is_likely = name in SELECTOR_ARMS or (name != "lead" and "system" in ARMS.get(name, {}))
+    is_users = is_likely and own.keys() & set(SET_BY_ARMS)
     changes = ({} if is_users else ARMS.get(name, {})) | own
     for point in points:
         path, _, text = point.partition("=")
@@ -94,6 +95,14 @@ def arm_config(study: StudyConfig, arm: str) -> RunConfig:
         config = fields.replace(config, "model.init", OWN_CHECKPOINTS[config.system])
     check_together(config)
     return config
+
+
+def overruled(study: StudyConfig, arm: str) -> list[str]:
+    """The fields that the study changes, and that the built-in arm then sets in its own way."""
+    configs = study, RunConfig(), arm_config(study, arm)
+    asked, usual, final = (fields.flatten(dataclasses.asdict(config)) for config in configs)
+    own = ARMS.get(arm.split("@")[0], {})
+    return [k for k, x in own.items() if final[k] == x and asked[k] not in (usual[k], x)]
 
 
 def check_study(study: StudyConfig) -> None:
@@ -136,7 +145,7 @@ def check_together(config: RunConfig) -> None:
         raise UserError(
             "model.architecture.relative_distance must be above half of relative_buckets."
         )
-    has_sinusoids = shape.positions.startswith("sinusoidal") or config.system in RIVALS
+    has_sinusoids = shape.positions.startswith("sinusoidal") or config.system in RIVAL_SYSTEMS
     if has_sinusoids and shape.width % 2:
         raise UserError("Sinusoidal positions need an even model.architecture.width.")
     if config.system == "bertsum" and config.bertsum.head == "conv" and shape.width % 4:
@@ -154,7 +163,7 @@ def check_together(config: RunConfig) -> None:
     if config.system == "dmca" and config.model.init:
         raise UserError(f"T-D and T-DMCA start from scratch, and not from {config.model.init}.")
     attention = config.attention.mixer, config.attention.graph
-    if config.system in RIVALS and attention != ("softmax", "dense"):
+    if config.system in RIVAL_SYSTEMS and attention != ("softmax", "dense"):
         raise UserError(
             f"The system {config.system} has its own attention, and takes no attention.mixer "
             "or attention.graph."

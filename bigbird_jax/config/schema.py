@@ -135,7 +135,7 @@ class TrainConfig:
     warmup_steps: int = setting(3, "Steps of linear warm-up.", at_least=0)
     weight_decay: float = setting(0.01, "AdamW's decay of matrices.", at_least=0)
     beta2: float = setting(
-        0.999, "Adam's decay of squared gradients.", above=0, below=1, kw_only=True
+        0.999, "Adam's and AdamW's decay of squared gradients.", above=0, below=1, kw_only=True
     )
     label_smoothing: float = setting(0.0, "Target mass spread evenly.", at_least=0, below=1)
     clip_norm: float = setting(1.0, "The largest gradient norm; 0 for no limit.", at_least=0)

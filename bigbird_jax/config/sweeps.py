@@ -6,7 +6,7 @@ from typing import Any
 from bigbird_jax.config import fields
 from bigbird_jax.config.arms import arm_config
 from bigbird_jax.config.schema import RunConfig, StudyConfig
-from bigbird_jax.config.systems import reads
+from bigbird_jax.config.systems import has_model, reads, reads_whole_article
 from bigbird_jax.errors import UserError
 
 OF_SPARSE_GRAPHS = ("block_size", "num_window", "num_global", "num_extra", "remainder")
@@ -51,8 +51,11 @@ def _bears_on(path: str, config: RunConfig) -> bool:
     section, _, name = path.partition(".")
     if not reads(config.system, path):
         return False
+    if path == "extract.method":
+        # An extractive arm is its method.
+        return has_model(config)
     if section != "attention":
-        return True
+        return path != "data.max_input_length" or not reads_whole_article(config)
     if name in ("rounds", "acquisition"):
         return config.attention.graph == "bayes"
     if name.startswith("aft_"):

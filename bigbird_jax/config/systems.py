@@ -3,7 +3,7 @@
 from bigbird_jax.config.schema import RunConfig
 
 WITHOUT_MODEL = ("lead", "extractive")
-RIVALS = ("bertsum", "xlnet", "dmca")
+RIVAL_SYSTEMS = ("bertsum", "xlnet", "dmca")
 UPPER_BOUND = "upper bound"
 
 _OF_MODELS = (
@@ -36,6 +36,11 @@ def has_model(config: RunConfig) -> bool:
 def ranking_of(config: RunConfig) -> str:
     """How the run ranks an article's text. Lead-N never does."""
     return "identity" if config.system == "lead" else config.extract.method
+
+
+def reads_whole_article(config: RunConfig) -> bool:
+    """XLNet does, unless a first stage has put the best part first."""
+    return config.system == "xlnet" and ranking_of(config) == "identity"
 
 
 def is_upper_bound(system: str, method: str) -> bool:

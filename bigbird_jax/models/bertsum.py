@@ -177,10 +177,11 @@ class BertSum(nnx.Module):
 
     def __init__(self, spec: BertSumSpec, rngs: nnx.Rngs) -> None:
         self.window = spec.window
+        # Drawn first and from another stream, so that all heads share one encoder from scratch.
+        own = nnx.Rngs(rngs.positions())
         self.head = Head(spec, rngs)
-        # From a stream of its own, so that all heads share one encoder from scratch.
         if not spec.config.freeze:
-            self.bert = Bert(spec.shape, spec.precision, nnx.Rngs(rngs.positions()))
+            self.bert = Bert(spec.shape, spec.precision, own)
 
     def vectors(self, batch: Windows, dropout: Dropout = NO_DROPOUT, remat: bool = False) -> Array:
         """[B, T, 2, E]: what the head reads. A window that is all padding is skipped."""

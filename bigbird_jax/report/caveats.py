@@ -8,7 +8,7 @@ from bigbird_jax.report.arms import Arm, grouped, material
 from bigbird_jax.report.runs import Run
 from bigbird_jax.report.speed import Timing, has_mixed_kernels
 from bigbird_jax.report.trial import Trial
-from bigbird_jax.report.wording import listed
+from bigbird_jax.report.wording import FROZEN_NOTE, listed
 
 
 def caveats(runs: Sequence[Run], trials: Mapping[Trial, Sequence[Timing]]) -> list[str]:
@@ -68,6 +68,8 @@ def _of_trial(trial: Trial, timings: Sequence[Timing]) -> Iterator[str]:
             f"No real system could do what {listed(bounds)} did: choose its text by the reference. "
             "An upper bound is never named as the best, and is not on the frontier."
         )
+    if frozen := [arm.name for arm in trial.arms if material(arm.first).get("bertsum.freeze")]:
+        yield f"{listed(frozen)}: {FROZEN_NOTE}"
     if trial.other_losses:
         yield (
             f"The loss of {listed(trial.other_losses)} is compared with no other, since it may be "

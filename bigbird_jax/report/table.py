@@ -5,6 +5,7 @@ from typing import Any
 
 from bigbird_jax.config.fields import flatten
 from bigbird_jax.config.systems import UPPER_BOUND
+from bigbird_jax.report.wording import FROZEN_NOTE
 from bigbird_jax.study.reuse import HARMLESS
 
 # A heading, the key in a run's results, and how to write it.
@@ -72,6 +73,10 @@ def _caveats(runs: list[dict[str, Any]]) -> list[str]:
         notes.append("The times say nothing of the arms' speed, since quick_compile is on.")
     if old := [f"{run['arm']}/seed_{run['seed']}" for run in runs if run["from_other_code"]]:
         notes.append(f"Made, wholly or in part, by code that has since changed: {', '.join(old)}.")
+    if any(
+        x["system"] == "bertsum" and x["bertsum"]["freeze"] for x in (r["config"] for r in runs)
+    ):
+        notes.append(f"BertSum: {FROZEN_NOTE}")
     if any(run.get("upper_bound") for run in runs):
         notes.append("An upper bound chose its text by the reference, as no real system can.")
     if len({run["inputs"].get("pretrained files") for run in runs if run["eval_loss"]}) > 1:

@@ -5,6 +5,10 @@ from collections.abc import Iterable
 
 from bigbird_jax.report.inference import Estimate
 
+FROZEN_NOTE = (
+    "the training time is the head's alone. The frozen encoder also read each training paper once, "
+    "for all the runs that share it, which takes as long as a summary does."
+)
 MISSING = "-"
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from bigbird_jax import files
 from bigbird_jax.attention import attend
 from bigbird_jax.config import Architecture, RunConfig, StudyConfig, arm_config
-from bigbird_jax.config.arms import shared_config
+from bigbird_jax.config.arms import overruled, shared_config
 from bigbird_jax.config.systems import has_model, ranking_of
 from bigbird_jax.data.corpus import Corpus, digest, load_corpus
 from bigbird_jax.data.first_stage import staged_corpus
@@ -48,10 +48,17 @@ def plan(
         cache_folder = Path(config.data.cache_dir or workdir / "cache").expanduser().resolve()
         corpus = corpus_of(config.data, cache_folder)
         notes += corpus.notes + _check_data(config, corpus)
+        if names := overruled(study, arm):
+            notes += [
+                f"Warning: the arm {arm} sets its own {', '.join(names)}. To change that, use "
+                f"--config.overrides.{arm.split('@')[0]}.{names[0]}=VALUE."
+            ]
         scored = functools.partial(corpus.scored, config.eval)
+        by_rouge = config.system == "bertsum" or ranking_of(config) == "oracle"
         if unreadable := sum(not rouge.can_read(document.summary) for document in scored()):
             notes += [
                 f"Warning: ROUGE sees only a-z and 0-9, and cannot read {unreadable} references."
+                + " The oracle and BertSum's labels count words as it does." * by_rouge
             ]
         inputs = {"scored documents": digest(scored()), "training documents": corpus.train_digest}
         if ranking_of(config) == "tfidf":
@@ -75,7 +82,8 @@ def plan(
         corpus = staged_corpus(Corpus(run.corpus), run.config, run.folder.seed)
         card = card_for(run.config, corpus, pretrained[run.folder.arm])
         # BertSum tokenizes sentence by sentence, as it goes.
-        if run.config.system != "bertsum":
+        system = run.config.system
+        if system == "transformer" or (run.config.train.steps and system != "bertsum"):
             training_examples(corpus, card.tokenizer, card.prefix)
     runs.sort(key=lambda run: study.seeds.index(run.folder.seed))
     return runs, list(dict.fromkeys(notes))

@@ -54,7 +54,7 @@ class RivalSystem:
         longest = max((x.article for x in corpus.splits["train"][:32]), key=len)
         changed = Fitting(context, rival).run(
             corpus,
-            rival.examples(corpus),
+            rival.examples(corpus) if config.train.steps else [],
             rival.batch,
             first_params=lambda: rival.first_params(pretrained),
             rehearse=lambda: rival.summarize(longest),

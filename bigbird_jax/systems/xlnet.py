@@ -9,7 +9,7 @@ import scipy.cluster.vq
 from jax import Array
 
 from bigbird_jax.config import Architecture, RunConfig
-from bigbird_jax.config.systems import ranking_of
+from bigbird_jax.config.systems import reads_whole_article
 from bigbird_jax.data.batches import padded
 from bigbird_jax.data.tokens import Example
 from bigbird_jax.models import xlnet
@@ -81,8 +81,7 @@ class XLNet(Rival):
         return self.extracted(reading, nearest_to_centres(encoded, count, self.seed))
 
     def _limit(self) -> int | None:
-        """It reads the whole article, unless a first stage has put the best part first."""
-        return None if ranking_of(self.config) == "identity" else self.config.data.max_input_length
+        return None if reads_whole_article(self.config) else self.config.data.max_input_length
 
     def _content_and_memory(
         self, params: Params, ids: Array, mask: Array, memory: SegmentMemory

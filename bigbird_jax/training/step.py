@@ -85,11 +85,13 @@ def train_step(
     optimizer = state.optimizer.inner if is_scaled else state.optimizer
     updates, optimizer = make_optimizer(config).update(grads, optimizer, state.params)
     is_real_Bx1 = batch.target_mask_BxT.any(1, keepdims=True)
+    # Only the encoder-decoder's targets are other tokens than its source's.
+    summary_tokens = num_tokens if isinstance(spec, ModelSpec) else 0
     metrics = {
         "loss": loss,
         "gradient_norm": optax.tree.norm(grads),
         "learning_rate": learning_rate(config, state.step),
-        "tokens": num_tokens + batch.source_mask_BxS.sum(where=is_real_Bx1),
+        "tokens": summary_tokens + batch.source_mask_BxS.sum(where=is_real_Bx1),
     }
     params: Any = optax.apply_updates(state.params, updates)
     if is_scaled:
@@ -132,7 +134,9 @@ def _gradient(
         (loss, grads), _ = jax.lax.scan(
             lambda total, x: (optax.tree.add(total, one_pass(params, *x)), None),
             (jnp.zeros(()), optax.tree.zeros_like(params)),
-            jax.tree.map(lambda x: x.reshape(passes, -1, *x.shape[1:]), (batch, places_B)),
+            jax.tree.map(
+                lambda x: x.reshape(passes, len(x) // passes, *x.shape[1:]), (batch, places_B)
+            ),
         )
     if layout.mesh is None:
         return loss, grads

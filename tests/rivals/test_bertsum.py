@@ -81,6 +81,13 @@ def test_the_heads_have_the_sizes_of_their_descriptions():
     assert size("conv") == 769 * 384 + transformer(384) + 385
 
 
+def test_every_head_gets_the_same_encoder_from_scratch():
+    plain = dataclasses.replace(SPEC, config=SMALL_HEAD)
+    np.testing.assert_array_equal(
+        *jax.jit(lambda: [x.init()["bert/embedding"] for x in (plain, SPEC)])()
+    )
+
+
 def compare(name, theirs, ids):
     torch, found = peer("torch"), find_encoder(name, "bertsum")
     spec = BertSumSpec(found.shape, SMALL_HEAD, 16)

@@ -10,6 +10,7 @@ import pytest
 
 from bigbird_jax import Summarizer, run_grid
 from bigbird_jax.config import arm_config, build_config, find_config, load_config
+from bigbird_jax.config.arms import overruled
 from bigbird_jax.config.loading import run_config
 from bigbird_jax.data.corpus import Corpus
 from bigbird_jax.errors import UserError
@@ -27,8 +28,8 @@ from tests.study.cases import predictions_of, records, rows_of, write_corpus
 
 pytestmark = pytest.mark.slow
 
-WRITERS = ("transformer_2017@extract.method=tfidf", "tdmca@dmca.experts=3")
-EXTRACTORS = ("xlnet", "bertsum", "bertsum_conv")
+WRITERS = ("transformer_2017@extract.method=tfidf", "td", "tdmca@dmca.experts=3")
+EXTRACTORS = ("xlnet", "bertsum_dual", "bertsum_conv")
 RULES = ("textrank", "sumbasic", "random_sentences")
 ARTICLES = {row["id"]: row["article"] for row in records(4, "test")}
 SIDE = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
@@ -41,6 +42,7 @@ FLAGS = {
     "train.checkpoint_every": "0",
     "eval.num_examples": "3",
     "extract.sentences": "2",
+    "overrides.td.dmca.layers": "F",
     "overrides.tdmca.dmca.layers": "LM",
     "overrides.tdmca.decode.beams": "2",
     "overrides.bertsum_conv.bertsum.freeze": "true",
@@ -78,7 +80,7 @@ class TestTheStudy:
         for arm in (*WRITERS, *EXTRACTORS):
             curve = read_log(RunFolder(study[0], arm, 0).events).curves["train/loss"]
             assert curve[30] < curve[10]
-        assert 0 < rows["bertsum_conv"]["head_parameters"] < rows["bertsum"]["head_parameters"]
+        assert 0 < rows["bertsum_conv"]["head_parameters"] < rows["bertsum_dual"]["head_parameters"]
         assert [x["input_tokens"] for x in rows["bertsum_conv"]["length_trial"]] == [64]
 
     @pytest.mark.parametrize("arm", [*WRITERS, *EXTRACTORS, *RULES])
@@ -145,7 +147,7 @@ class TestTheStudy:
 
 def test_the_2017_transformer_has_the_papers_size_and_schedule():
     study = load_config(find_config("transformer"))
-    config, size = arm_config(study, "transformer_2017"), dry_run(study, 1)[0][2]
+    config, size = arm_config(study, "transformer"), dry_run(study, 1)[0][2]
     attention, mlp, norm = 4 * 512 * 512, 2 * 512 * 2048 + 2048 + 512, 2 * 512
     assert size.parameters == 37_000 * 512 + 6 * (3 * attention + 2 * mlp + 5 * norm)
     for step in (1, 4000, 50_000):
@@ -191,6 +193,30 @@ def test_bigbird_against_xlnet_runs_on_stand_ins(tmp_path):
 def test_settings_that_a_rival_cannot_follow_are_refused(arm, message):
     with pytest.raises(UserError, match=message):
         build_config({"arms": (arm,)})
+
+
+def test_flags_reach_the_2017_config_and_an_arm_that_overrules_one_is_named():
+    study = load_config(find_config("transformer"), {"train.label_smoothing": "0"})
+    assert arm_config(study, "transformer").train.label_smoothing == 0
+    study = build_config({"train.dropout": 0.3, "dmca.layers": "LL"})
+    found = {
+        x: overruled(study, x) for x in ("transformer_2017", "td", "tdmca", "td@dmca.layers=L")
+    }
+    assert list(found.values()) == [["train.dropout"], ["dmca.layers"], [], []]
+
+
+def test_a_sweep_gives_points_only_to_the_arms_that_it_can_change():
+    sweep = {"extract.method": ("tfidf",), "data.max_input_length": (64,), "dmca.experts": (4,)}
+    study = build_config({"arms": ("xlnet", "td", "textrank", "lead"), "sweep": sweep})
+    assert study.arms == (
+        *("xlnet@extract.method=tfidf", "td@extract.method=tfidf", "td@data.max_input_length=64"),
+        *("td@dmca.experts=4", "textrank", "lead"),
+    )
+
+
+def test_a_users_own_arm_keeps_a_name_that_a_rival_has():
+    config = arm_config(build_config({"overrides.td.attention.graph": "bayes"}), "td")
+    assert (config.system, config.model.init) == ("transformer", "google-t5/t5-small")
 
 
 def test_an_encoder_follows_model_init_unless_that_is_the_default():

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bigbird_jax import Summarizer
-from bigbird_jax.config import build_config
+from bigbird_jax.config import TrainConfig, build_config
 from bigbird_jax.config.arms import arm_config
 from bigbird_jax.config.schema import XLNetConfig
 from bigbird_jax.data.tokens import Example
@@ -17,6 +17,7 @@ from bigbird_jax.systems.predictor import ModelCard
 from bigbird_jax.systems.xlnet import XLNet, nearest_to_centres
 from bigbird_jax.text.sentences import candidates
 from bigbird_jax.timing import Clock
+from bigbird_jax.training.step import initial_state, train_step
 from tests.models.peers import peer
 from tests.rivals.cases import random_params, save_peer, shaped, tokens
 from tests.study.cases import records, small_tokenizer
@@ -119,6 +120,15 @@ def test_the_whole_article_is_read_and_the_memory_carries_its_start_on():
     change = abs(model.encode(reading) - model.encode(reading._replace(inputs=(other, owner))))
     assert change[owner[24]].max() > 0
     assert change[-1].max() == 0
+
+
+def test_a_step_accumulates_with_no_memory():
+    spec, config = XLNetSpec(SPEC.shape, XLNetConfig(9, 0)), TrainConfig(accumulate=2)
+    batch = jax.tree.map(lambda x: x.repeat(2, 0), spec.largest_batch())
+    state, _ = jax.eval_shape(
+        lambda: train_step(spec, config, initial_state(config, PARAMS), batch)
+    )
+    assert state.params.keys() == PARAMS.keys()
 
 
 def test_each_cluster_gives_its_most_central_sentence():
