@@ -5,8 +5,6 @@
 docs/results.md describes the corpus, how the settings were chosen, and which runs have been made.
 """
 
-from typing import Any
-
 from ml_collections import ConfigDict
 
 from bigbird_jax.config import default_config
@@ -19,7 +17,7 @@ CONTROLS: dict[str, dict[str, dict[str, object]]] = {
     "full_512": {"attention": {"graph": "dense"}, "data": {"max_input_length": 512}},
 }
 RULES = ("textrank", "sumbasic", "random_sentences", "oracle_sentences")
-BERTSUM_RATES = {"bertsum": 1e-4, "bertsum_dual": 1e-4, "bertsum_conv": 1e-4}
+BERTSUMS = ("bertsum", "bertsum_dual", "bertsum_conv")
 
 
 def get_config() -> ConfigDict:
@@ -39,12 +37,11 @@ def get_config() -> ConfigDict:
     config.eval.update(split="test", num_examples=110, timing_papers=3)
     for name, changes in CONTROLS.items():
         config.overrides[name] = {**changes, "eval": {"timing_papers": 0}}
-    for name, rate in BERTSUM_RATES.items():
-        train: dict[str, Any] = {"documents": 300, "steps": 600, "checkpoint_every": 0}
+    for name in BERTSUMS:
         config.overrides[name] = {
             "bertsum": {"freeze": True},
-            "model": {"init": "distilbert/distilbert-base-uncased", "precision": "bfloat16"},
-            "train": train | {"learning_rate": rate},
+            "model": {"init": "distilbert/distilbert-base-uncased"},
+            "train": {"documents": 300, "steps": 600, "learning_rate": 1e-4, "checkpoint_every": 0},
         }
-    config.arms = (*config.arms, *CONTROLS, *RULES, *BERTSUM_RATES)
+    config.arms = (*config.arms, *CONTROLS, *RULES, *BERTSUMS)
     return config
