@@ -61,7 +61,7 @@ def test_the_whole_report_keeps_to_one_time_in_twenty_over_all_its_measures():
 
     def run(arm, seed, scores):
         rows = zip(*(x[arm][seed].tolist() for x in scores.values()), strict=True)
-        papers = [{"prediction": "", **dict(zip(scores, row, strict=True))} for row in rows]
+        papers = [dict(zip(scores, row, strict=True), prediction_digest="") for row in rows]
         return Run(arm, seed, "finished", {"inputs": {}}, {}, {}, papers, Log({}, None))
 
     for _ in range(400):
