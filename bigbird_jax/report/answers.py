@@ -54,7 +54,10 @@ def best(trial: Trial) -> Answer:
         gaps = {name: gap for name, gap in gaps.items() if name in trial.contenders}
         has_winner = all(gap.is_found for gap in gaps.values())
         if gaps and (has_winner or measure in (ROUGE_1, LOSS)):
-            titles.setdefault(_verdict(trial.leader(measure), gaps), []).append(measure.title)
+            verdict = _verdict(trial.leader(measure), gaps)
+            if measure is LOSS and trial.other_losses:
+                verdict = f"among the {len(gaps) + 1} arms scored on the same tokens, {verdict}"
+            titles.setdefault(verdict, []).append(measure.title)
             if measure in (ROUGE_1, LOSS):
                 details.append(_grounds(trial, measure, gaps))
     short = " ".join(f"By {listed(each)}, {verdict}." for verdict, each in titles.items())

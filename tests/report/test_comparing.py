@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
-from bigbird_jax.report.answers import QUICK, answers
+from bigbird_jax.report.answers import QUICK, answers, best
 from bigbird_jax.report.caveats import caveats
 from bigbird_jax.report.quality_tables import comparison_tables, main_table
 from bigbird_jax.report.runs import read_runs
@@ -177,6 +177,7 @@ def test_a_loss_over_other_tokens_is_compared_with_none(tmp_path):
     assert list(trial.against("full", LOSS)) == ["bayes"]
     assert list(trial.against("full", ROUGE_1)) == ["bayes", "aft"]
     assert "The loss of aft is compared with no other" in warned(tmp_path)
+    assert "By loss, among the 2 arms scored on the same tokens, " in best(trial).short
 
 
 def test_like_runs_get_no_warning_and_unlike_settings_or_software_do(tmp_path):
