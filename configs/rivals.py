@@ -34,13 +34,19 @@ def get_config() -> ConfigDict:
         "model": {"init": "", "architecture": SMALL},
         "train": {"steps": 200, "warmup_steps": 40, "learning_rate": 2e-3, **SPARSE_LOGS},
     }
+    # Its loss is on the summary alone, and in 200 steps it learns only how common each word is.
+    longer = scratch | {
+        "data": {"max_input_length": 256},
+        "train": {"steps": 1000, "warmup_steps": 200, "learning_rate": 1e-3, **SPARSE_LOGS},
+    }
     frozen = {
         "bertsum": {"freeze": True},
         "model": {"init": "distilbert/distilbert-base-uncased"},
         "train": {"steps": 200, "warmup_steps": 20, "learning_rate": 1e-4, **SPARSE_LOGS},
     }
     config.overrides.update(
-        dict.fromkeys(("transformer_2017", "td", "tdmca", "xlnet"), scratch)
+        {"transformer_2017": longer}
+        | dict.fromkeys(("td", "tdmca", "xlnet"), scratch)
         | dict.fromkeys(("bertsum", "bertsum_dual", "bertsum_conv"), frozen)
     )
     config.arms = (
