@@ -9,11 +9,12 @@ from ml_collections import ConfigDict
 
 from bigbird_jax.config import default_config
 
+AFT_RATE: dict[str, object] = {"learning_rate": 1e-3}
 CONTROLS: dict[str, dict[str, dict[str, object]]] = {
     "none": {},
     "pooled": {},
     "bayes_remainder": {"attention": {"graph": "bayes", "remainder": True}},
-    "aft_encoder": {"attention": {"mixer": "aft", "softmax_decoder": True}},
+    "aft_encoder": {"attention": {"mixer": "aft", "softmax_decoder": True}, "train": AFT_RATE},
     "full_512": {"attention": {"graph": "dense"}, "data": {"max_input_length": 512}},
 }
 RULES = ("textrank", "sumbasic", "random_sentences", "oracle_sentences")
@@ -26,15 +27,17 @@ def get_config() -> ConfigDict:
     config.data.update(source="elife", max_input_length=3072, max_target_length=320, num_buckets=1)
     config.train.update(
         steps=300,
-        learning_rate=1e-3,
+        learning_rate=3e-4,
         warmup_steps=30,
         log_every=10,
         checkpoint_every=50,
         eval_every=100,
         eval_examples=8,
     )
-    config.decode.update(min_length=200, max_length=320)
+    config.decode.update(beams=4, min_length=200, max_length=320)
     config.eval.update(split="test", num_examples=110, timing_papers=3)
+    for name in ("aft", "aft_sparse", "aft_bayes"):
+        config.overrides[name] = {"train": AFT_RATE}
     for name, changes in CONTROLS.items():
         config.overrides[name] = {**changes, "eval": {"timing_papers": 0}}
     for name in BERTSUMS:
