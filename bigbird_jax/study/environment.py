@@ -24,6 +24,13 @@ PACKAGES = (
     "tokenizers",
     "rouge-score",
 )
+# What /proc/cpuinfo calls a design's numbers, on x86 and on Arm.
+CPU_NUMBERS = {
+    "cpu family": "family",
+    "model": "model",
+    "CPU implementer": "implementer",
+    "CPU part": "part",
+}
 
 
 def describe(device_count: int | None = None) -> dict[str, Any]:
@@ -32,8 +39,6 @@ def describe(device_count: int | None = None) -> dict[str, Any]:
     The devices are counted over all processes: those that a run trains on, or else all there are.
     """
     device = jax.local_devices()[0]
-    info = Path("/proc/cpuinfo")
-    cpu = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return {
         "versions": {
@@ -43,7 +48,7 @@ def describe(device_count: int | None = None) -> dict[str, Any]:
         },
         **_commit(),
         "system": platform.platform(),
-        "cpu": cpu[1] if cpu else platform.processor(),
+        "cpu": cpu_name(),
         "cores": cores,
         "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
         "backend": device.platform,
@@ -52,6 +57,17 @@ def describe(device_count: int | None = None) -> dict[str, Any]:
         "process_count": jax.process_count(),
         "xla_flags": os.environ.get("XLA_FLAGS", ""),
     }
+
+
+def cpu_name(info: Path = Path("/proc/cpuinfo")) -> str:
+    """With its generation, since a virtual machine may call any of several just "AMD EPYC"."""
+    if not info.exists():
+        return _output("sysctl", "-n", "machdep.cpu.brand_string") or platform.processor()
+    first = info.read_text().partition("\n\n")[0]
+    facts = dict(re.findall(r"^(.*?)[ \t]*: (.*)", first, re.MULTILINE))
+    name = facts.get("model name") or platform.machine()
+    numbers = [f"{word} {facts[key]}" for key, word in CPU_NUMBERS.items() if key in facts]
+    return f"{name} ({', '.join(numbers)})" if numbers else name
 
 
 def hardware(environment: dict[str, Any]) -> str:

@@ -5,7 +5,7 @@ import numpy as np
 
 from bigbird_jax import files
 from bigbird_jax.attention import BlockPattern
-from bigbird_jax.study.environment import describe, device_notes
+from bigbird_jax.study.environment import cpu_name, describe, device_notes
 from bigbird_jax.systems.graph_image import FIXED, PICKED, UNSEEN, graph_image
 from bigbird_jax.timing import Clock
 
@@ -60,3 +60,16 @@ def test_the_graph_image_tells_picks_from_fixed_blocks():
     extra[0, 2] = 5
     row = graph_image(BlockPattern(4, 3, 2, 1), 30, extra)[4 + 2 * 24, 4:-4:24]
     assert list(map(tuple, row)) == [*[FIXED] * 4, UNSEEN, PICKED, UNSEEN, FIXED]
+
+
+def test_generations_of_cpu_that_share_a_name_are_told_apart(tmp_path):
+    def named(text):
+        (tmp_path / "cpuinfo").write_text(f"processor\t: 0\n{text}\n\nprocessor\t: 1\n{text}\n")
+        return cpu_name(tmp_path / "cpuinfo")
+
+    x86 = "cpu family\t: {}\nmodel\t\t: 1\nmodel name\t: AMD EPYC\npower management:"
+    assert named(x86.format(25)) == "AMD EPYC (family 25, model 1)"
+    assert named(x86.format(26)) == "AMD EPYC (family 26, model 1)"
+    arm = named("CPU implementer\t: 0x41\nCPU architecture: 8\nCPU part\t: 0xd0c")
+    assert arm.endswith(" (implementer 0x41, part 0xd0c)")
+    assert describe()["cpu"] == cpu_name()
