@@ -1,4 +1,7 @@
+import re
 import shutil
+from pathlib import Path
+from statistics import fmean
 
 import pytest
 
@@ -42,3 +45,14 @@ def test_keeping_metrics_overwrites_no_other_run(tmp_path):
         with pytest.raises(UserError, match=message):
             keep(tmp_path / "b", tmp_path / target)
     assert read_runs(tmp_path / "kept")[0].result == read_runs(tmp_path / "a")[0].result
+
+
+def test_the_kept_study_opens_and_the_docs_give_its_scores():
+    root = Path(__file__).parents[2]
+    docs = (root / "docs/results.md").read_text().partition("## The eLife study")[2]
+    runs = [run for run in read_runs(root / "results/elife") if run.seed == 0]
+    assert runs
+    for run in runs:
+        kinds = ("rouge1", "rouge2", "rougeLsum")
+        scores = " | ".join(f"{fmean(paper[x] for paper in run.papers):.1f}" for x in kinds)
+        assert re.search(rf"^\| `{run.arm}`[^|]*\| {re.escape(scores)} \|", docs, re.M), run.arm
