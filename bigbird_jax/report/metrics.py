@@ -1,12 +1,13 @@
 """A copy of a work folder's finished runs with their numbers and none of their texts."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
 from bigbird_jax import files
 from bigbird_jax.errors import UserError
-from bigbird_jax.report.runs import METRICS, TEXTS, read_runs
+from bigbird_jax.report.runs import KEPT_CURVES, METRICS, TEXTS, read_runs
 from bigbird_jax.study.run_folder import RunFolder
 
 PATHS = {"data": ("source", "cache_dir", "tfds_dir"), "model": ("init",)}
@@ -29,6 +30,12 @@ def keep_metrics(workdir: Path, target: Path) -> list[str]:
         folder.path.mkdir(parents=True, exist_ok=True)
         papers = ({k: x for k, x in paper.items() if k not in TEXTS} for paper in run.papers)
         files.write_text(folder.path / METRICS, "".join(json.dumps(x) + "\n" for x in papers))
+        curves = {
+            name: {step: x for step, x in curve.items() if math.isfinite(x)}
+            for name, curve in run.log.curves.items()
+        }
+        if any(curves.values()):
+            folder.write(KEPT_CURVES, curves)
         configs = {x: _portable(run.request[x]) for x in ("config", "shared") if x in run.request}
         folder.write("run.json", run.request | configs)
         folder.write("result.json", run.result)

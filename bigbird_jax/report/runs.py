@@ -14,7 +14,7 @@ from bigbird_jax.config import RunConfig
 from bigbird_jax.config.fields import flatten
 from bigbird_jax.config.systems import UPPER_BOUND, WITHOUT_MODEL, is_upper_bound
 from bigbird_jax.errors import UserError
-from bigbird_jax.report.events import Log, read_log
+from bigbird_jax.report.events import CURVES, Log, read_log
 from bigbird_jax.study.run_folder import RunFolder, stored_runs
 from bigbird_jax.text import redundancy, rouge
 
@@ -29,6 +29,8 @@ DESIGN = {
 }
 # What stands for predictions.jsonl in a copy without texts, and the keys that it lacks.
 METRICS, TEXTS = "metrics.jsonl", ("reference", "prediction")
+# What stands there for the TensorBoard log.
+KEPT_CURVES = "curves.json"
 COSTS = ("train_seconds", "compile_seconds", "peak_memory_bytes", "peak_device_memory_bytes")
 OPTIONAL_NUMBERS = (
     *("loss", "loss_tokens", "encode_seconds", "article_words", "article_tokens"),
@@ -114,8 +116,16 @@ def _read_run(folder: RunFolder) -> Run:
     papers = _read_papers(folder.path / "predictions.jsonl") or _read_papers(folder.path / METRICS)
     if status == "finished" and (not papers or len(papers) != result.get("num_examples")):
         status = "incomplete"
-    log = read_log(folder.events)
+    log = _kept_log(folder) or read_log(folder.events)
     return Run(folder.arm, folder.seed, status, request, result, settings, papers, log)
+
+
+def _kept_log(folder: RunFolder) -> Log | None:
+    if (kept := folder.read(KEPT_CURVES)) is None:
+        return None
+    with _damage_in(folder.path / KEPT_CURVES):
+        curves = {name: {int(step): float(x) for step, x in kept[name].items()} for name in CURVES}
+    return Log(curves, None)
 
 
 def _read_papers(path: Path) -> list[dict[str, Any]]:

@@ -48,11 +48,11 @@ class RunFolder:
         return files.locked(self.path / ".lock", wait)
 
     def read(self, name: str) -> dict[str, Any] | None:
-        """The contents of run.json or result.json, or None if it is not there yet."""
+        """The contents of a record such as run.json, or None if it is not there yet."""
         return read_record(self.path / name)
 
     def write(self, name: str, contents: dict[str, Any]) -> None:
-        """Replaces run.json or result.json."""
+        """Replaces a record such as run.json."""
         files.write_json(self.path / name, {"format_version": FORMAT_VERSION, **contents})
 
     def result(self) -> dict[str, Any]:

@@ -1,3 +1,5 @@
+import contextlib
+import math
 import re
 import shutil
 from pathlib import Path
@@ -6,11 +8,12 @@ from statistics import fmean
 import pytest
 
 from bigbird_jax.errors import UserError
+from bigbird_jax.monitor import Monitor
 from bigbird_jax.report.record import sample_record
 from bigbird_jax.report.runs import read_runs
 from bigbird_jax.report.sections import _summaries
 from experiments import report
-from tests.report.cases import add_run, analysed
+from tests.report.cases import add_log, add_run, analysed
 
 
 def keep(workdir, target):
@@ -35,6 +38,25 @@ def test_runs_kept_one_by_one_give_the_same_statistics_with_no_text_or_path(tmp_
     assert "mouse" not in contents
     assert str(tmp_path) not in contents
     assert _summaries(*analysed(kept)) == []
+
+
+def test_kept_curves_are_the_logs_finite_points_and_outlast_it(tmp_path):
+    work, kept = tmp_path / "work", tmp_path / "kept"
+    folder = add_run(work, "bayes")
+    add_log(folder)
+    curves = read_runs(work)[0].log.curves
+    assert [len(curve) for curve in curves.values()] == [20, 4]
+    with contextlib.closing(Monitor(folder.label, folder.events)) as monitor:
+        monitor.scalars(21, {"validation/loss": math.inf})
+    keep(work, kept)
+    shutil.rmtree(folder.events)
+    keep(work, kept)
+    assert read_runs(kept)[0].log.curves == curves
+
+    path = kept / "bayes/seed_0/curves.json"
+    path.write_text(path.read_text().replace('"5"', '"five"'))
+    with pytest.raises(UserError, match=r"curves\.json is damaged"):
+        read_runs(kept)
 
 
 def test_keeping_metrics_overwrites_no_other_run(tmp_path):
