@@ -5,6 +5,8 @@ import errno
 import importlib
 import importlib.util
 import io
+import os
+import select
 import signal
 import sys
 import textwrap
@@ -50,16 +52,31 @@ def run_command(command: Callable[[Sequence[str]], int]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
-        sys.exit(command(sys.argv[1:]))
+        try:
+            sys.exit(command(sys.argv[1:]))
+        except SystemExit:
+            print(end="", flush=True)
+            raise
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
     except OSError as error:
+        if isinstance(error, BrokenPipeError) and _reader_has_left():
+            # Python flushes once more as it exits, and would complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(128 + signal.SIGPIPE)
         print(f"error: {error.filename or 'a file'}: {error.strerror or error}.", file=sys.stderr)
         sys.exit(1 if error.errno in (0, errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else 2)
     except KeyboardInterrupt as interrupt:
         print("\nInterrupted. The same command goes on from here.", file=sys.stderr)
         sys.exit(128 + (interrupt.args[0] if interrupt.args else signal.SIGINT))
+
+
+def _reader_has_left() -> bool:
+    """Whether the output is a pipe that nobody reads, as it is once `head` has had enough."""
+    output = select.poll()
+    output.register(1, select.POLLERR | select.POLLHUP)
+    return bool(output.poll(0))
 
 
 def add_data_flags(parser: argparse.ArgumentParser, names: Sequence[str]) -> None:
