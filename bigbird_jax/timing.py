@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from bigbird_jax import files
+from bigbird_jax import files, steal
 
 QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 # Processes summarize different papers, so a compiler that shared out its tuning would wait forever.
@@ -37,6 +37,7 @@ class Clock:
         self._turns, self._turn = turns, contextlib.ExitStack()
         self._depth, self._uncounted = 0, 0.0
         self.seconds = {"train_seconds": 0.0, "data_seconds": 0.0, "compile_seconds": 0.0}
+        self._ticks: dict[str, float] = dict.fromkeys(steal.COUNTS, 0)
         self._earlier_peaks: dict[str, float] = {}
         self._compiler_options = _known(QUICK_COMPILE) if quick_compile else {}
         if jax.distributed.is_initialized():
@@ -81,18 +82,25 @@ class Clock:
         return call
 
     def costs(self) -> dict[str, float]:
-        """The totals and the peaks of memory so far. 0 where there is nothing to count."""
+        """The totals, CPU ticks and peaks of memory so far. 0 where there is nothing to count."""
         peaks = {k: max(x, self._earlier_peaks.get(k, 0)) for k, x in _peak_memory().items()}
-        return {**self.seconds, **peaks}
+        return {**self.seconds, **self._ticks, **peaks}
 
     def resume(self, costs: dict[str, float]) -> None:
         """Goes on from an earlier process's `costs`."""
         self._earlier_peaks = costs
         self.seconds = {name: total + costs[name] for name, total in self.seconds.items()}
+        # A checkpoint need not hold these.
+        self._ticks = {name: total + costs.get(name, 0) for name, total in self._ticks.items()}
 
     def _take_turn(self) -> None:
         if self._turns is not None:
             self._turn.enter_context(files.locked(self._turns, wait=True))
+        self._turn.callback(self._count_ticks, steal.ticks())
+
+    def _count_ticks(self, before: dict[str, int]) -> None:
+        for name, now in steal.ticks().items():
+            self._ticks[name] += max(0, now - before[name])
 
 
 def _peak_memory() -> dict[str, int]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from bigbird_jax.report.arms import grouped
 from bigbird_jax.report.inference import POWER, Effect
-from bigbird_jax.report.speed import LINEAR_WITHIN, Timing, has_mixed_kernels
+from bigbird_jax.report.speed import LINEAR_WITHIN, Timing, flaws, has_mixed_kernels
 from bigbird_jax.report.trial import LOSS, ROUGE_1, Measure, Trial
 from bigbird_jax.report.wording import figures, listed, number, with_margin
 
@@ -15,7 +15,7 @@ QUESTIONS = (
     "How fast is each?",
     "Does its time grow linearly with length?",
 )
-QUICK = "These runs say nothing of speed: quick_compile was on."
+NOT_TIMED = "These runs say nothing of speed: {}."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +29,14 @@ class Answer:
 
 def answers(trial: Trial, timings: Sequence[Timing]) -> list[Answer]:
     """For one sample of papers."""
-    real = [timing for timing in timings if not timing.is_quick]
+    real = [timing for timing in timings if not timing.flaw]
     if not real:
-        return [best(trial), *(Answer(question, QUICK, []) for question in QUESTIONS[1:])]
+        short = NOT_TIMED.format(flaws(timings))
+        return [best(trial), *(Answer(question, short, []) for question in QUESTIONS[1:])]
     fast = _fastest(real)
-    if quick := [arm.name for timing in timings if timing.is_quick for arm in timing.arms]:
-        fast.details.append(f"Runs of {listed(quick)} are left out: quick_compile was on.")
+    for flaw, group in grouped((x for x in timings if x.flaw), lambda x: x.flaw).items():
+        names = dict.fromkeys(arm.name for timing in group for arm in timing.arms)
+        fast.details.append(f"Runs of {listed(names)} are left out: {flaw}.")
     return [best(trial), fast, _linearity(real)]
 
 

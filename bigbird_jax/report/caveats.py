@@ -8,7 +8,7 @@ from bigbird_jax.report.arms import Arm, grouped, material
 from bigbird_jax.report.runs import Run
 from bigbird_jax.report.speed import Timing, has_mixed_kernels
 from bigbird_jax.report.trial import Trial
-from bigbird_jax.report.wording import FROZEN_NOTE, listed
+from bigbird_jax.report.wording import FROZEN_NOTE, busy_note, listed
 
 
 def caveats(runs: Sequence[Run], trials: Mapping[Trial, Sequence[Timing]]) -> list[str]:
@@ -56,6 +56,8 @@ def _of_trial(trial: Trial, timings: Sequence[Timing]) -> Iterator[str]:
         )
     if any(timing.is_quick for timing in timings):
         yield "Times from runs with quick_compile say nothing of speed."
+    if busy := [run for x in timings if x.is_busy for arm in x.arms for run in arm.runs]:
+        yield busy_note({run.label: run.result["stolen_share"] for run in busy})
     for timing in timings:
         if has_mixed_kernels(timing.arms):
             paths = grouped((x for x in timing.arms if x.paths), lambda x: " and ".join(x.paths))

@@ -16,7 +16,7 @@ PAPER_COLUMNS = (
     *("article_tokens", "input_tokens", "output_tokens", *rouge.KINDS, "loss", "loss_tokens"),
     *("seconds", "encode_seconds", "repeated_1grams", "repeated_2grams", "repeated_3grams"),
     *("repeated_sentences", "new_1grams", "new_2grams", "new_3grams"),
-    *("attention_path", "hardware", "quick_compile", "upper_bound"),
+    *("attention_path", "hardware", "quick_compile", "upper_bound", "stolen_share"),
 )
 LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -95,7 +95,7 @@ def papers_csv(runs: Sequence[Run]) -> str:
         if run.status != "finished":
             continue
         shared = {
-            **{key: run.result.get(key) for key in ("split", "attention_path")},
+            **{key: run.result.get(key) for key in ("split", "attention_path", "stolen_share")},
             "arm": run.arm,
             "seed": run.seed,
             "upper_bound": run.is_upper_bound,

@@ -8,7 +8,7 @@ from bigbird_jax.config.systems import reads
 from bigbird_jax.report.arms import Arm, mean
 from bigbird_jax.report.exports import Strong, Table
 from bigbird_jax.report.inference import POWER, Effect
-from bigbird_jax.report.speed import Timing, has_mixed_kernels
+from bigbird_jax.report.speed import Timing, flaws, has_mixed_kernels
 from bigbird_jax.report.trial import LOSS, ROUGE_1, Measure, Trial
 from bigbird_jax.report.wording import MISSING, figures, listed, number, span, with_margin
 from bigbird_jax.text.redundancy import repetition
@@ -48,8 +48,8 @@ def main_table(trial: Trial, timings: Sequence[Timing]) -> Table:
     timing = timings[0]
     if len({x.hardware for x in timings}) > 1:
         note += " Times are left out, since the runs were made on different hardware."
-    elif any(x.is_quick for x in timings):
-        note += " Times are left out, since quick_compile was on."
+    elif flaw := flaws(timings):
+        note += f" Times are left out, since {flaw}."
     else:
         columns += ["seconds", "memory, GB", "attention"]
         for row, arm in zip(rows, trial.arms, strict=True):

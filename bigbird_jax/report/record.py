@@ -29,6 +29,7 @@ def sample_record(trial: Trial, timings: Sequence[Timing]) -> dict[str, Any]:
             {
                 "hardware": timing.hardware,
                 "quick_compile": timing.is_quick,
+                "busy_host": timing.is_busy,
                 "attention_paths": {arm.name: arm.paths for arm in timing.arms},
                 "seconds": timing.shapes,
                 "baseline": timing.baseline.name,

@@ -109,7 +109,7 @@ def _read_run(folder: RunFolder) -> Run:
         request["inputs"] = dict(request["inputs"])
     with _damage_in(folder.path / "result.json"):
         status = str(result["status"])
-        _require_numbers(result, (), COSTS)
+        _require_numbers(result, (), (*COSTS, "stolen_share"))
         for timing in result.get("length_trial") or ():
             _require_numbers(timing, ("input_tokens", "encode_seconds", "decode_seconds"))
             timing["id"] = str(timing["id"])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bigbird_jax.report import quality_figures, quality_tables, speed_figures, speed_tables
-from bigbird_jax.report.answers import QUICK
+from bigbird_jax.report.answers import NOT_TIMED
 from bigbird_jax.report.arms import grouped
 from bigbird_jax.report.caveats import own_settings
 from bigbird_jax.report.drawing import Look, Plot, looks_for
@@ -137,7 +137,7 @@ def _speed(timing: Timing, looks: Mapping[str, Look]) -> list[Block | None]:
     tables = [speed_tables.seconds_table(timing), speed_tables.costs_table(timing)]
     exponents = speed_tables.growth_table(timing) if timing.growth else None
     return [
-        QUICK if timing.is_quick else f"Timed on {timing.hardware}.",
+        NOT_TIMED.format(timing.flaw) if timing.flaw else f"Timed on {timing.hardware}.",
         *(speed_figures.violins(timing, looks), tables[0]),
         speed_figures.against_length(timing, looks),
         *(speed_figures.growth(timing, looks), exponents),

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from bigbird_jax import steal
 from bigbird_jax.report.arms import Arm, grouped, standing_for
 from bigbird_jax.report.inference import ALPHA, Effect, Estimate, Family
 from bigbird_jax.report.runs import Run
+from bigbird_jax.report.wording import BUSY
 
 # The parts of a summary's time, as sums of the length trial's timings.
 PARTS = {
@@ -59,7 +61,9 @@ class Timing:
 
     def __init__(self, arms: Sequence[Arm]) -> None:
         self.arms = list(arms)
-        self.hardware, self.is_quick = _conditions(arms[0].first)
+        self.hardware, self.is_quick, self.is_busy = _conditions(arms[0].first)
+        self.flaw = "quick_compile was on" if self.is_quick else BUSY if self.is_busy else ""
+        """Why these times say nothing of speed, if they do not."""
         self.seconds = {
             arm.name: np.array([[x["seconds"] for x in run.papers] for run in arm.runs]).clip(TICK)
             for arm in arms
@@ -73,7 +77,7 @@ class Timing:
         self.log_ratios: dict[str, Effect] = {
             arm.name: family.difference(arm.name, self.baseline.name)
             for arm in arms
-            if arm is not self.baseline and not self.is_quick
+            if arm is not self.baseline and not self.flaw
         }
 
         trials = {
@@ -90,7 +94,7 @@ class Timing:
     @property
     def title(self) -> str:
         """The hardware, and whether these are real timings."""
-        return self.hardware + ", with quick_compile" * self.is_quick
+        return self.hardware + ", with quick_compile" * self.is_quick + ", busy" * self.is_busy
 
     def mixes_kernels(self, arm: Arm) -> bool:
         """Whether comparing this arm with the baseline sets fused attention against unfused."""
@@ -98,12 +102,17 @@ class Timing:
 
 
 def timings(arms: Sequence[Arm]) -> list[Timing]:
-    """The arms' runs, parted by hardware and by quick_compile. Real timings come first."""
-    groups: dict[tuple[str, bool], list[Arm]] = {}
+    """The arms' runs, parted by hardware and by flaw. Real timings come first."""
+    groups: dict[tuple[str, bool, bool], list[Arm]] = {}
     for arm in arms:
         for conditions, runs in grouped(arm.runs, _conditions).items():
             groups.setdefault(conditions, []).append(Arm(arm.name, tuple(runs)))
-    return sorted(map(Timing, groups.values()), key=lambda x: (x.is_quick, -len(x.arms)))
+    return sorted(map(Timing, groups.values()), key=lambda x: (bool(x.flaw), -len(x.arms)))
+
+
+def flaws(timings: Sequence[Timing]) -> str:
+    """What spoiled any of these times, as a clause; empty if nothing did."""
+    return ", or ".join(dict.fromkeys(timing.flaw for timing in timings if timing.flaw))
 
 
 def hardware(run: Run) -> str:
@@ -172,8 +181,9 @@ def frontier(points: Mapping[str, tuple[float, float]]) -> list[str]:
     ]
 
 
-def _conditions(run: Run) -> tuple[str, bool]:
-    return hardware(run), bool(run.settings.get("quick_compile"))
+def _conditions(run: Run) -> tuple[str, bool, bool]:
+    is_quick = bool(run.settings.get("quick_compile"))
+    return hardware(run), is_quick, not is_quick and steal.is_busy(run.result.get("stolen_share"))
 
 
 def _by_paper(trial: Sequence[dict[str, Any]]) -> list[list[dict[str, Any]]]:

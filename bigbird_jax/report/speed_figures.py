@@ -159,8 +159,8 @@ def _violin(axes: Axes, row: int, seconds: np.ndarray, color: str) -> None:
 def _stamped(timing: Timing, plot: Plot) -> Plot:
     """A figure travels without its page, so it carries its own hardware and warnings."""
     words = f"On {timing.hardware}."
-    if timing.is_quick:
-        words = "quick_compile was on: these times say nothing of speed."
+    if timing.flaw:
+        words = f"These times say nothing of speed: {timing.flaw}."
     elif has_mixed_kernels(timing.arms):
         words += " Some arms ran fused kernels, and others did not."
     figure = plot.figure

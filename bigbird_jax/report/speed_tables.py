@@ -63,7 +63,7 @@ def growth_table(timing: Timing) -> Table:
                 span(encoding.lengths[0], last, 0),
                 *(with_margin(growth.exponent, 2) for growth in parts.values()),
                 number(math.log(latest / earlier) / math.log(last / before), 2),
-                MISSING if timing.is_quick else encoding.verdict,
+                MISSING if timing.flaw else encoding.verdict,
             ]
         )
     columns = ["arm", "tokens", *PARTS, "encoding, last step", "encoding's growth"]

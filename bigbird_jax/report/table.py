@@ -3,9 +3,10 @@
 import textwrap
 from typing import Any
 
+from bigbird_jax import steal
 from bigbird_jax.config.fields import flatten
 from bigbird_jax.config.systems import UPPER_BOUND
-from bigbird_jax.report.wording import FROZEN_NOTE
+from bigbird_jax.report.wording import FROZEN_NOTE, busy_note
 from bigbird_jax.study.reuse import HARMLESS
 
 # A heading, the key in a run's results, and how to write it.
@@ -71,6 +72,9 @@ def _caveats(runs: list[dict[str, Any]]) -> list[str]:
         )
     if any(run["config"]["quick_compile"] for run in runs):
         notes.append("The times say nothing of the arms' speed, since quick_compile is on.")
+    shares = {f"{run['arm']}/seed_{run['seed']}": run.get("stolen_share") for run in runs}
+    if busy := {label: x for label, x in shares.items() if steal.is_busy(x)}:
+        notes.append(busy_note(busy))
     if old := [f"{run['arm']}/seed_{run['seed']}" for run in runs if run["from_other_code"]]:
         notes.append(f"Made, wholly or in part, by code that has since changed: {', '.join(old)}.")
     if any(

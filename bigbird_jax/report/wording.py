@@ -1,14 +1,16 @@
 """Numbers and lists, as the report writes them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+from bigbird_jax import steal
 from bigbird_jax.report.inference import Estimate
 
 FROZEN_NOTE = (
     "the training time is the head's alone. The frozen encoder also read each training paper once, "
     "for all the runs that share it, which takes as long as a summary does."
 )
+BUSY = f"the virtual machine's host took over {steal.TOLERATED:.0%} of the CPU time"
 MISSING = "-"
 
 
@@ -45,3 +47,9 @@ def listed(items: Iterable[str], joint: str = "and") -> str:
     """Such as "a, b and c"."""
     *others, last = items
     return f"{', '.join(others)} {joint} {last}" if others else last
+
+
+def busy_note(stolen_shares: Mapping[str, float]) -> str:
+    """The warning for these runs, by label."""
+    each = listed(f"{label} ({share:.0%})" for label, share in stolen_shares.items())
+    return f"The times of {each} say nothing of speed: {BUSY}. Scores are not affected."

@@ -20,7 +20,7 @@ COLUMNS = (
     *("eval_loss", "perplexity", "steps", "parameters", "attention_path"),
     *("train_seconds", "data_seconds", "compile_seconds", "seconds_per_summary"),
     *("peak_memory_bytes", "peak_device_memory_bytes", "from_other_code", "error"),
-    *("upper_bound", "head_parameters"),
+    *("upper_bound", "head_parameters", "stolen_share"),
 )
 
 

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from bigbird_jax import steal
 from bigbird_jax.config import RunConfig
 from bigbird_jax.config.fields import flatten
 from bigbird_jax.config.loading import run_config
@@ -77,7 +78,7 @@ def execute(folder: RunFolder, config: RunConfig, corpus: Corpus, hosts: Hosts =
             "parameters": fitted.parameters,
             "head_parameters": fitted.head_parameters,
             "attention_path": fitted.attention_path,
-            **{name: cost or None for name, cost in costs.items()},
+            **costs,
             "length_trial": trial,
             "environment": place,
         }
@@ -96,12 +97,15 @@ def _environment(folder: RunFolder, config: RunConfig, hosts: Hosts) -> dict[str
     return own | {"other_hardware": "; ".join(kinds[1:])}
 
 
-def _costs(of_processes: list[dict[str, float]]) -> dict[str, float]:
-    """The leader's times, and the highest peaks of memory."""
-    return {
-        name: max(costs[name] for costs in of_processes) if name.startswith("peak") else own
+def _costs(of_processes: list[dict[str, float]]) -> dict[str, float | None]:
+    """The leader's times, and the highest of any process's peaks of memory and stolen share."""
+    costs = {
+        name: (max(x[name] for x in of_processes) if name.startswith("peak") else own) or None
         for name, own in of_processes[0].items()
+        if name not in steal.COUNTS
     }
+    shares = [x for x in map(steal.share, of_processes) if x is not None]
+    return costs | {"stolen_share": max(shares, default=None)}
 
 
 def _show(monitor: Monitor, result: dict[str, Any], predictions: list[dict[str, Any]]) -> None:

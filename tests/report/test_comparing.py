@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
-from bigbird_jax.report.answers import QUICK, answers, best
+from bigbird_jax.report.answers import answers, best
 from bigbird_jax.report.caveats import caveats
 from bigbird_jax.report.quality_tables import comparison_tables, main_table
 from bigbird_jax.report.runs import read_runs
@@ -133,11 +133,25 @@ def test_fused_against_unfused_is_flagged(tmp_path):
 def test_quick_compile_says_nothing_of_speed(tmp_path):
     for arm, seconds in (("full", 9), ("bayes", 1)):
         add_run(tmp_path, arm, seconds=seconds, settings={"quick_compile": True})
-    assert said(tmp_path)[1:] == [QUICK, QUICK]
+    assert said(tmp_path)[1:] == ["These runs say nothing of speed: quick_compile was on."] * 2
     assert "seconds" not in main_table(*only_sample(tmp_path)).columns
     add_run(tmp_path, "aft")
     assert "Runs of full and bayes are left out" in said(tmp_path)[1]
     assert "full" not in said(tmp_path)[2]
+
+
+def test_a_run_on_a_busy_host_counts_for_its_scores_and_not_for_its_times(tmp_path):
+    add_run(tmp_path, "bayes", 1, seconds=9, result={"stolen_share": 0.25})
+    assert all("host took over 10%" in x for x in said(tmp_path)[1:])
+    add_run(tmp_path, "bayes", 0, seconds=1, result={"stolen_share": 0.1})
+    add_run(tmp_path, "full", seconds=2)
+    trial, (real, busy) = only_sample(tmp_path)
+    assert [len(arm.runs) for arm in trial.arms] == [1, 2]
+    assert [[run.seed for arm in x.arms for run in arm.runs] for x in (real, busy)] == [[0, 0], [1]]
+    assert real.shapes["bayes"].mean == pytest.approx(1, rel=0.1)
+    assert "Runs of bayes are left out" in said(tmp_path)[1]
+    assert "The times of bayes/seed_1 (25%) say nothing" in warned(tmp_path)
+    assert "seconds" not in main_table(trial, [real, busy]).columns
 
 
 @pytest.mark.parametrize(

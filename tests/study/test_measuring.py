@@ -1,9 +1,10 @@
+import os
 import time
 
 import jax.numpy as jnp
 import numpy as np
 
-from bigbird_jax import files
+from bigbird_jax import files, steal
 from bigbird_jax.attention import BlockPattern
 from bigbird_jax.study.environment import cpu_name, describe, device_notes
 from bigbird_jax.systems.graph_image import FIXED, PICKED, UNSEEN, graph_image
@@ -42,6 +43,35 @@ def test_a_clock_holds_the_turn_while_it_measures_and_not_while_it_compiles(tmp_
         look()
     look()
     assert free == [False, True, False, True]
+
+
+def test_stolen_time_is_counted_on_own_cores_while_measuring_and_across_a_resume(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(steal, "STAT", tmp_path / "stat")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {1}, raising=False)
+    assert steal.ticks() == {"stolen_ticks": 0, "wanted_ticks": 0}
+    counts = np.zeros(10, int)
+
+    def spend(worked=0, stolen=0):
+        counts[[0, 3, 7]] += worked, 500, stolen
+        rows = {"cpu": 9 * counts, "cpu0": counts[::-1], "cpu1": counts}
+        steal.STAT.write_text("\n".join(" ".join([k, *map(str, x)]) for k, x in rows.items()))
+
+    spend(stolen=9000)
+    clock = Clock()
+    with clock.measure():
+        with clock.measure():
+            spend(2000, 1000)
+        clock.compiled(lambda x: spend(stolen=9000) or x)(jnp.ones(1))
+    spend(stolen=9000)
+    assert steal.share(clock.costs()) is None
+    resumed = Clock()
+    resumed.resume(clock.costs())
+    resumed.resume(clock.seconds)
+    with resumed.measure():
+        spend(4000, 1000)
+    assert steal.share(resumed.costs()) == 0.25
 
 
 def test_an_idle_gpu_gets_a_warning(tmp_path, monkeypatch):
