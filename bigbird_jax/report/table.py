@@ -72,7 +72,7 @@ def _caveats(runs: list[dict[str, Any]]) -> list[str]:
         )
     if any(run["config"]["quick_compile"] for run in runs):
         notes.append("The times say nothing of the arms' speed, since quick_compile is on.")
-    shares = {f"{run['arm']}/seed_{run['seed']}": run.get("stolen_share") for run in runs}
+    shares = {f"{run['arm']}/seed_{run['seed']}": run.get("stolen_share") or 0 for run in runs}
     if busy := {label: x for label, x in shares.items() if steal.is_busy(x)}:
         notes.append(busy_note(busy))
     if old := [f"{run['arm']}/seed_{run['seed']}" for run in runs if run["from_other_code"]]:
