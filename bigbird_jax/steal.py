@@ -8,8 +8,9 @@ STAT = Path("/proc/stat")
 COUNTS = ("stolen_ticks", "wanted_ticks")
 # A minute of one core. Over less, a moment's bad luck would pass for a busy host.
 FEWEST_TICKS = 6000
-# Above this share, a run's times are compared with no others.
-TOLERATED = 0.1
+# Above this share, a run's times are compared with no others. It is low because a full host slows
+# a run by far more than it steals: its guests also share cores, caches and memory.
+TOLERATED = 0.02
 
 
 def ticks() -> dict[str, int]:

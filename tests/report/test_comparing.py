@@ -142,8 +142,8 @@ def test_quick_compile_says_nothing_of_speed(tmp_path):
 
 def test_a_run_on_a_busy_host_counts_for_its_scores_and_not_for_its_times(tmp_path):
     add_run(tmp_path, "bayes", 1, seconds=9, result={"stolen_share": 0.25})
-    assert all("host took over 10%" in x for x in said(tmp_path)[1:])
-    add_run(tmp_path, "bayes", 0, seconds=1, result={"stolen_share": 0.1})
+    assert all("host took over 2%" in x for x in said(tmp_path)[1:])
+    add_run(tmp_path, "bayes", 0, seconds=1, result={"stolen_share": 0.02})
     add_run(tmp_path, "full", seconds=2)
     trial, (real, busy) = only_sample(tmp_path)
     assert [len(arm.runs) for arm in trial.arms] == [1, 2]
