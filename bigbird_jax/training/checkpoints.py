@@ -17,6 +17,7 @@ from bigbird_jax.training.step import TrainState
 
 FORMAT_VERSION = 1
 KEPT = 2
+QUIET_SECONDS = 1.0
 
 
 class Checkpoints:
@@ -57,6 +58,7 @@ class Checkpoints:
                 # Renamed first, so that a half-deleted checkpoint is never taken for a whole one.
                 old.rename(old.with_suffix(".old-tmp"))
         except (ValueError, OSError) as error:
+            self._sweep_until_quiet()
             raise OSError(f"Cannot save {path}. Is the disk full? {_reason(error)}") from error
         finally:
             self._sweep()
@@ -105,9 +107,22 @@ class Checkpoints:
         steps = [path for path in self._folder.glob("*") if path.name.isdigit()]
         return sorted(steps, key=lambda path: -int(path.name))
 
-    def _sweep(self) -> None:
-        for path in self._folder.glob("*-tmp*"):
+    def _sweep(self) -> bool:
+        """Removes what is half written or half deleted, and says whether there was any."""
+        paths = list(self._folder.glob("*-tmp*"))
+        for path in paths:
             shutil.rmtree(path, ignore_errors=True)
+        return bool(paths)
+
+    def _sweep_until_quiet(self) -> None:
+        """orbax raises when one writer fails. The others go on, and make their folders again.
+
+        It offers no way to wait for them. What outlasts this goes at the next save.
+        """
+        for _ in range(30):
+            if not self._sweep():
+                return
+            time.sleep(QUIET_SECONDS)
 
 
 def _by_name(state: TrainState) -> dict[str, Any]:

@@ -1,4 +1,5 @@
 import resource
+import time
 
 import jax
 import numpy as np
@@ -64,14 +65,18 @@ def test_a_damaged_checkpoint_falls_back_with_a_warning_and_is_kept(saved, damag
     assert [path.name[:10] for path in sorted(saved.iterdir())] == ["2", "damaged-10"]
 
 
-def test_a_save_that_finds_no_room_leaves_the_last_checkpoints_whole(saved):
+@pytest.mark.parametrize("costs", [{}, {"x" * 30_000: 0}], ids=["for the state", "for the costs"])
+def test_a_save_that_finds_no_room_leaves_the_last_checkpoints_whole(saved, costs):
+    params = {f"{i}/kernel": state_at(i).params["a/kernel"] for i in range(30)}
+    state = initial_state(TrainConfig(), params)._replace(step=np.int32(11))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
     try:
         with pytest.raises(OSError, match="Is the disk full"):
-            Checkpoints(saved).save(state_at(11), {})
+            Checkpoints(saved).save(state, costs)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    time.sleep(0.5)  # A writer that was still at work would make its folder again.
     assert sorted(path.name for path in saved.iterdir()) == ["10", "2"]
     assert_restores(saved, state_at(10))
 
