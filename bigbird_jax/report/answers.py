@@ -35,8 +35,8 @@ def answers(trial: Trial, timings: Sequence[Timing]) -> list[Answer]:
         return [best(trial), *(Answer(question, short, []) for question in QUESTIONS[1:])]
     fast = _fastest(real)
     for flaw, group in grouped((x for x in timings if x.flaw), lambda x: x.flaw).items():
-        names = dict.fromkeys(arm.name for timing in group for arm in timing.arms)
-        fast.details.append(f"Runs of {listed(names)} are left out: {flaw}.")
+        labels = (run.label for timing in group for arm in timing.arms for run in arm.runs)
+        fast.details.append(f"The times of {listed(labels)} are left out: {flaw}.")
     return [best(trial), fast, _linearity(real)]
 
 
@@ -56,7 +56,7 @@ def best(trial: Trial) -> Answer:
         gaps = {name: gap for name, gap in gaps.items() if name in trial.contenders}
         has_winner = all(gap.is_found for gap in gaps.values())
         if gaps and (has_winner or measure in (ROUGE_1, LOSS)):
-            verdict = _verdict(trial.leader(measure), gaps)
+            verdict = _verdict(trial.leader(measure), gaps, measure)
             if measure is LOSS and trial.other_losses:
                 verdict = f"among the {len(gaps) + 1} arms scored on the same tokens, {verdict}"
             titles.setdefault(verdict, []).append(measure.title)
@@ -66,7 +66,14 @@ def best(trial: Trial) -> Answer:
     return Answer(QUESTIONS[0], short, details + _on_seeds(trial))
 
 
-def _verdict(leader: str, gaps: dict[str, Effect]) -> str:
+def _ahead(gaps: dict[str, Effect], measure: Measure) -> list[str]:
+    """Those that beat the leader on the seeds that they share with it, if it has others too."""
+    return [name for name, gap in gaps.items() if measure.better * gap.value > gap.paper_margin]
+
+
+def _verdict(leader: str, gaps: dict[str, Effect], measure: Measure) -> str:
+    if ahead := _ahead(gaps, measure):
+        return f"{leader} leads, but trails {listed(ahead)} on the seeds that they share"
     tied = [name for name, gap in gaps.items() if not gap.is_found]
     if not tied:
         scope = "" if all(gap.counts_seeds for gap in gaps.values()) else " in these runs"
@@ -86,6 +93,9 @@ def _grounds(trial: Trial, measure: Measure, gaps: dict[str, Effect]) -> str:
 
     extreme = "highest" if measure.better > 0 else "lowest"
     sentences = [f"The {extreme} {measure.title} is that of {scored([leader])}."]
+    if ahead := _ahead(gaps, measure):
+        sentences.append(f"On the seeds that they share, it trails {scored(ahead)}.")
+        gaps = {name: gap for name, gap in gaps.items() if name not in ahead}
     if beaten := [name for name, gap in gaps.items() if gap.is_found]:
         sentences.append(f"It is detectably better than {scored(beaten)}.")
     if tied := [name for name in gaps if name not in beaten]:
@@ -93,8 +103,8 @@ def _grounds(trial: Trial, measure: Measure, gaps: dict[str, Effect]) -> str:
         sentences.append(_sensitivity([gaps[name] for name in tied], measure))
     if lucky := [name for name in tied if gaps[name].is_found_in_these_runs]:
         sentences.append(
-            f"Its trained model does beat that of {listed(lucky)} on these papers, but by no more "
-            "than another seed might undo."
+            f"Its trained model does beat that of {listed(lucky)} on these papers, but the seeds "
+            "are too few, or vary too much, to rule out luck."
         )
     return " ".join(sentences)
 
@@ -141,17 +151,16 @@ def _fastest(timings: Sequence[Timing]) -> Answer:
         each = listed(f"{name} ({figures(seconds)})" for seconds, name in medians)
         details.append(f"Median seconds for a summary on {timing.hardware}: {each}.")
         details += _against_baseline(timing)
-    if len(timings) > 1:
-        short = (
-            "The runs were timed on different hardware, so their times are not compared. Each "
-            "kind of machine is given by itself."
-        )
-        return Answer(QUESTIONS[1], short, details)
-    (timing,) = timings
+    timing = timings[0]
     models = [x for x in timing.arms if x.has_model] or timing.arms
     ends = sorted((timing.shapes[arm.name].median, arm.name) for arm in models)
     first, last = (f"{figures(seconds)} s ({name})" for seconds, name in (ends[0], ends[-1]))
     short = f"A summary takes {first}." if len(ends) == 1 else f"From {first} to {last} a summary."
+    if len(timings) > 1:
+        short += (
+            f" That is on {timing.hardware}. Other runs were timed on different hardware, so their "
+            "times are not compared with these."
+        )
     return Answer(QUESTIONS[1], short, details)
 
 
@@ -194,16 +203,20 @@ def _linearity(timings: Sequence[Timing]) -> Answer:
             "its eval.timing_lengths. Runs from before it existed have none."
         ]
         return Answer(QUESTIONS[2], "Not measured: no run has a trial of lengths.", details)
-    details, counts = [], []
+    details = []
+    verdicts: dict[str, str] = {}
     for timing in timings:
         encoding = {name: parts["encoding"] for name, parts in timing.growth.items()}
         where = f" on {timing.hardware}" * (len(timings) > 1)
         for verdict, group in grouped(encoding.items(), lambda item: item[1].verdict).items():
-            names = [name for name, _ in group]
             each = (f"{name} ({with_margin(growth.exponent, 2)})" for name, growth in group)
             details.append(f"{verdict.capitalize()}{where}: {listed(each)}.")
-            who = listed(names) if len(names) < 3 else f"{len(names)} arms"
-            counts.append(f"{verdict} for {who}{where}")
+        # An arm that was timed on several kinds of machine has the first one's verdict.
+        verdicts |= {name: x.verdict for name, x in encoding.items() if name not in verdicts}
+    counts = [
+        f"{verdict} for {listed(names) if len(names) < 3 else f'{len(names)} arms'}"
+        for verdict, names in grouped(verdicts, verdicts.get).items()
+    ]
     fits = [parts for timing in timings for parts in timing.growth.values()]
     lengths = [n for parts in fits for n in parts["encoding"].lengths]
     whole = sorted(parts["whole summary"].exponent.value for parts in fits)

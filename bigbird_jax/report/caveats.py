@@ -65,6 +65,12 @@ def _of_trial(trial: Trial, timings: Sequence[Timing]) -> Iterator[str]:
             yield f"The times set fused attention against unfused ({each})."
     if variants := [arm.name for arm in trial.arms if arm.name != arm.first.name]:
         yield f"Seeds that ran under different settings are separate rows: {listed(variants)}."
+    if len(set(map(tuple, trial.seeds.values()))) > 1:
+        yield (
+            "The arms did not all run with the same seeds. A seed sets the training papers for "
+            "every arm alike, so each comparison keeps to the seeds that its arms share, if any, "
+            "and need not equal the difference of their means."
+        )
     if bounds := [arm.name for arm in trial.arms if arm.is_upper_bound]:
         yield (
             f"No real system could do what {listed(bounds)} did: choose its text by the reference. "

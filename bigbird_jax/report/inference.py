@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from scipy import special, stats
@@ -71,7 +71,9 @@ class Family:
     """Comparisons on one measure, which together err with probability `alpha` at most.
 
     It covers every pair of arms, since a leader is named after looking, and `further` contrasts.
-    `fixed` names the arms that no seed can change.
+    `fixed` names the arms that no seed can change. `seeds` names the rows of the arms in which a
+    seed means the same training papers. Those are compared on the seeds that they share, if any,
+    so that one's luck in its further seeds does not pass for a difference.
     """
 
     def __init__(
@@ -80,8 +82,10 @@ class Family:
         fixed: Collection[str] = (),
         alpha: float = ALPHA,
         further: int = 0,
+        seeds: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
         self.scores, self._alpha = scores, alpha
+        self._seeds = {name: x for name, x in (seeds or {}).items() if name not in fixed}
         self._tests = math.comb(len(scores), 2) + further
         runs = {name: x_SxP.mean(1) for name, x_SxP in scores.items() if name not in fixed}
         own = {name: float(x_S.var(ddof=1)) for name, x_S in runs.items() if len(x_S) > 1}
@@ -90,9 +94,7 @@ class Family:
             self.seed_freedom or 1
         )
         # An arm with one seed borrows the pooled variance. One that is less steady keeps its own.
-        self._seed_variance = {
-            name: max(pooled, own.get(name, 0)) / len(x_S) for name, x_S in runs.items()
-        }
+        self._run_variance = {name: max(pooled, own.get(name, 0)) for name in runs}
 
     def difference(self, arm: str, other: str) -> Effect:
         """The first arm's mean, less the other's."""
@@ -100,19 +102,21 @@ class Family:
 
     def contrast(self, weights: Mapping[str, float]) -> Effect:
         """A weighted sum of the arms' means, with weights that sum to 0."""
-        terms_AxP = np.array([x * self.scores[name].mean(0) for name, x in weights.items()])
+        scores = self._on_shared_seeds(weights)
+        variance = {name: self._run_variance.get(name, 0) / len(x) for name, x in scores.items()}
+        terms_AxP = np.array([x * scores[name].mean(0) for name, x in weights.items()])
         sums_P, freedom = terms_AxP.sum(0), terms_AxP.shape[1] - 1
         value, error = float(sums_P.mean()), _standard_error(sums_P)
-        counts_seeds = bool(self.seed_freedom) or not weights.keys() & self._seed_variance.keys()
+        counts_seeds = bool(self.seed_freedom) or not weights.keys() & self._run_variance.keys()
         if math.isinf(error):
             return Effect(value, math.inf, math.inf, None, None, math.inf, counts_seeds)
         level = self._alpha / self._tests
         paper_margin = _t(level, freedom) * error
         # Margins add in squares, each with its own degrees of freedom (Banerjee 1961).
         # Satterthwaite's single t is too narrow whenever a few seeds agree by chance.
-        seed_margin = self._seed_margin(weights)
+        seed_margin = self._seed_margin(weights, variance)
         margin = math.hypot(paper_margin, seed_margin)
-        by_seed = sum(x**2 * self._seed_variance.get(name, 0) for name, x in weights.items())
+        by_seed = sum(x**2 * variance[name] for name, x in weights.items())
         # With few seeds the margin itself varies from study to study, which costs power too.
         by_margin = (seed_margin**2 / margin) ** 2 / (2 * self.seed_freedom or 1)
         spread = math.sqrt(error**2 + by_seed + by_margin)
@@ -121,15 +125,21 @@ class Family:
         size = value / (error * math.sqrt(freedom + 1))
         return Effect(value, margin, paper_margin, p, size, detectable, counts_seeds)
 
-    def _seed_margin(self, weights: Mapping[str, float]) -> float:
+    def _on_shared_seeds(self, names: Collection[str]) -> dict[str, np.ndarray]:
+        scores = {name: self.scores[name] for name in names}
+        seeds = {name: self._seeds[name] for name in names if name in self._seeds}
+        if seeds and (shared := set.intersection(*map(set, seeds.values()))):
+            scores |= {name: scores[name][[x in shared for x in seeds[name]]] for name in seeds}
+        return scores
+
+    def _seed_margin(self, weights: Mapping[str, float], variance: Mapping[str, float]) -> float:
         """Tukey and Kramer's bound on every pair, which bounds any contrast: a sum of pairs."""
         if not self.seed_freedom:
             return 0.0
-        variance = self._seed_variance
         plus = {name: x for name, x in weights.items() if x > 0}
         minus = {name: -x for name, x in weights.items() if x < 0}
         errors = sum(
-            plus[a] * minus[b] * math.sqrt(variance.get(a, 0) + variance.get(b, 0))
+            plus[a] * minus[b] * math.sqrt(variance[a] + variance[b])
             for a, b in itertools.product(plus, minus)
         )
         critical = _tukey(self._alpha, len(self.scores), self.seed_freedom)

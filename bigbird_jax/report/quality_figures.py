@@ -2,13 +2,13 @@
 
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import PIL.Image
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from bigbird_jax.report.arms import standing_for
 from bigbird_jax.report.drawing import Look, Plot, inches, plot_panels, row_panels
@@ -152,7 +152,18 @@ def _forest(
                 ends = effect.value - margin, effect.value + margin
                 axes.plot(ends, (row, row), color=look.color, lw=3, solid_capstyle="butt")
             _interval(axes, row, effect, look, is_filled=effect.is_found)
+        _magnify_the_middle(axes, each.values())
     return figure
+
+
+def _magnify_the_middle(axes: Axes, effects: Collection[Effect]) -> None:
+    """One far-off arm would shrink the others' intervals to less than their marks."""
+    narrowest = min(effect.paper_margin for effect in effects)
+    if max(abs(effect.value) for effect in effects) > 50 * narrowest:
+        linear = 10.0 ** math.ceil(math.log10(2 * narrowest))
+        axes.set_xscale("symlog", linthresh=linear, linscale=2)
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        axes.set_xlabel(f"{axes.get_xlabel()}; log past {linear:g}")
 
 
 def _interval(axes: Axes, row: int, estimate: Estimate, look: Look, is_filled: bool = True) -> None:

@@ -26,7 +26,7 @@ REFERENCES = "(the references)"
 
 
 def main_table(trial: Trial, timings: Sequence[Timing]) -> Table:
-    """A row for each arm. It has times only if they are real, and can all be compared."""
+    """A row for each arm. Its times are real ones, and all from one kind of machine."""
     columns = ["arm", "seeds", *(measure.title for measure in trial.means)]
     rows = [
         [x.name, str(len(x.runs))]
@@ -46,18 +46,24 @@ def main_table(trial: Trial, timings: Sequence[Timing]) -> Table:
         if arm.first.system == "lead":
             note += f" The row {arm.name} is Lead-{arm.first.settings.get('lead_sentences')}."
     timing = timings[0]
-    if len({x.hardware for x in timings}) > 1:
-        note += " Times are left out, since the runs were made on different hardware."
-    elif flaw := flaws(timings):
-        note += f" Times are left out, since {flaw}."
+    if timing.flaw:
+        note += f" Times are left out, since {flaws(timings)}."
     else:
         columns += ["seconds", "memory, GB", "attention"]
-        for row, arm in zip(rows, trial.arms, strict=True):
-            seconds, memory = figures(timing.shapes[arm.name].median), gigabytes(arm)
-            row += [seconds, number(memory, 1), ", ".join(arm.paths) or MISSING]
+        costs = {
+            arm.name: [
+                figures(timing.shapes[arm.name].median),
+                number(gigabytes(arm), 1),
+                ", ".join(arm.paths) or MISSING,
+            ]
+            for arm in timing.arms
+        }
+        rows = [row + costs.get(row[0], [MISSING] * 3) for row in rows]
         note += f" Seconds are the median for a summary, on {timing.hardware}."
         note += " Memory is the peak of the whole run's process, training included."
-        if has_mixed_kernels(trial.arms):
+        if len(timings) > 1:
+            note += " Both leave out runs on other hardware, and runs whose times are spoiled."
+        if has_mixed_kernels(timing.arms):
             note += " The times set fused attention against unfused."
     return Table(f"Scores on {trial.title}", columns, rows, note)
 

@@ -71,7 +71,7 @@ def sections(runs: Sequence[Run], trials: Mapping[Trial, Sequence[Timing]]) -> I
             "Paired comparisons": _comparisons(trial, looks),
             "Mixer and graph": _factors(trial),
             **{
-                "Speed" + f" on {timing.title}" * (len(timings) > 1): _speed(timing, looks)
+                "Speed" + f" on {timing.title}" * (len(timings) > 1): _speed(timing, trial, looks)
                 for timing in timings
             },
             "Redundancy": [repetition, quality_tables.redundancy_table(trial)],
@@ -107,8 +107,8 @@ def _comparisons(trial: Trial, looks: Mapping[str, Look]) -> list[Block]:
             f"{freedom} degree{'s' * (freedom > 1)} of freedom; more seeds narrow that interval."
         )
     blocks: list[Block] = [
-        "Each paper's scores are averaged over seeds, and arms are compared paper by paper with "
-        f"a t-test. Intervals and p-values are Bonferroni-corrected for {trial.tests} tests: every "
+        "Arms are compared paper by paper with a t-test, averaged over the seeds that they share. "
+        f"Intervals and p-values are Bonferroni-corrected for {trial.tests} tests: every "
         "pair of arms and every effect of the two factors, on every measure. If all the trained "
         "models were equally good, the chance of any finding would be at most 5%. The effect size "
         "is Cohen's d for pairs. Detectable is the true difference that would be found "
@@ -133,7 +133,7 @@ def _factors(trial: Trial) -> list[Block | None]:
     return [words, quality_figures.factors(trial), *quality_tables.factor_tables(trial)]
 
 
-def _speed(timing: Timing, looks: Mapping[str, Look]) -> list[Block | None]:
+def _speed(timing: Timing, trial: Trial, looks: Mapping[str, Look]) -> list[Block | None]:
     tables = [speed_tables.seconds_table(timing), speed_tables.costs_table(timing)]
     exponents = speed_tables.growth_table(timing) if timing.growth else None
     return [
@@ -142,7 +142,7 @@ def _speed(timing: Timing, looks: Mapping[str, Look]) -> list[Block | None]:
         speed_figures.against_length(timing, looks),
         *(speed_figures.growth(timing, looks), exponents),
         *(speed_figures.costs(timing), tables[1]),
-        speed_figures.score_against_time(timing, looks),
+        speed_figures.score_against_time(timing, trial.means[ROUGE_1], looks),
     ]
 
 

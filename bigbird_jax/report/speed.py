@@ -102,12 +102,17 @@ class Timing:
 
 
 def timings(arms: Sequence[Arm]) -> list[Timing]:
-    """The arms' runs, parted by hardware and by flaw. Real timings come first."""
+    """The runs, parted by hardware and flaw. Real timings lead, those of the most transformers."""
+
+    def rank(timing: Timing) -> tuple[bool, int, int]:
+        transformers = sum(arm.first.system == "transformer" for arm in timing.arms)
+        return bool(timing.flaw), -transformers, -len(timing.arms)
+
     groups: dict[tuple[str, bool, bool], list[Arm]] = {}
     for arm in arms:
         for conditions, runs in grouped(arm.runs, _conditions).items():
             groups.setdefault(conditions, []).append(Arm(arm.name, tuple(runs)))
-    return sorted(map(Timing, groups.values()), key=lambda x: (bool(x.flaw), -len(x.arms)))
+    return sorted(map(Timing, groups.values()), key=rank)
 
 
 def flaws(timings: Sequence[Timing]) -> str:

@@ -9,6 +9,7 @@ from matplotlib.ticker import FixedLocator
 from scipy import stats
 
 from bigbird_jax.report.drawing import Look, Plot, beside, plain_log_ticks, plot_panels, row_panels
+from bigbird_jax.report.inference import Estimate
 from bigbird_jax.report.quality_tables import gigabytes
 from bigbird_jax.report.speed import PARTS, Timing, frontier, has_mixed_kernels, loess
 from bigbird_jax.report.speed_tables import halves
@@ -125,26 +126,27 @@ def costs(timing: Timing) -> Plot:
     return _stamped(timing, Plot("time_and_memory", caption, figure))
 
 
-def score_against_time(timing: Timing, looks: Mapping[str, Look]) -> Plot:
-    """ROUGE-1 against seconds, with the frontier."""
-    points = {
-        arm.name: (timing.shapes[arm.name].median, arm.mean(ROUGE_1.key) or 0.0)
-        for arm in timing.arms
-    }
+def score_against_time(
+    timing: Timing, scores: Mapping[str, Estimate], looks: Mapping[str, Look]
+) -> Plot:
+    """The main table's ROUGE-1 against seconds, with the frontier if the times are real."""
+    points = {name: (x.median, scores[name].value) for name, x in timing.shapes.items()}
     figure, (axes,) = plot_panels({name: looks[name] for name in points}, [""], 6.2, lines=False)
     for name, point in points.items():
         axes.plot(*point, color=looks[name].color, marker=looks[name].marker, markersize=6.5)
-    real = [arm.name for arm in timing.arms if not arm.is_upper_bound] or list(points)
-    best = frontier({name: points[name] for name in real})
-    steps = np.array([points[name] for name in best]).T
-    axes.step(*steps, where="post", color="#999999", linewidth=1, zorder=1)
-    axes.plot(*steps, "o", color="#555555", markerfacecolor="none", markersize=13, mew=0.8)
+    caption = "ROUGE-1 against time."
+    if not timing.flaw:
+        real = [arm.name for arm in timing.arms if not arm.is_upper_bound] or list(points)
+        best = frontier({name: points[name] for name in real})
+        steps = np.array([points[name] for name in best]).T
+        axes.step(*steps, where="post", color="#999999", linewidth=1, zorder=1)
+        axes.plot(*steps, "o", color="#555555", markerfacecolor="none", markersize=13, mew=0.8)
+        caption += (
+            f" The frontier is ringed ({', '.join(best)}): no other arm shown is both faster and "
+            "better. It is drawn from means and medians, and is no test."
+        )
     axes.set(xlabel="median seconds for a summary", ylabel=ROUGE_1.title)
     axes.margins(0.06, 0.1)
-    caption = (
-        f"ROUGE-1 against time. The frontier is ringed ({', '.join(best)}): no other arm is both "
-        "faster and better. It is drawn from means and medians, and is no test."
-    )
     return _stamped(timing, Plot("rouge_against_time", caption, figure))
 
 

@@ -62,11 +62,18 @@ class Trial:
         self.cells = _cells(arms)
         self.contrasts = factor_contrasts(self.cells)
         fixed = [arm.name for arm in arms if arm.is_fixed]
+        self.seeds = {
+            arm.name: [run.seed for run in arm.runs]
+            for arm in arms
+            if arm.has_model and arm.name not in fixed
+        }
+        """Those of the trained arms."""
         further = len(self.contrasts)
         tests = {measure: math.comb(len(each), 2) + further for measure, each in scores.items()}
         self.tests = sum(tests.values())
+        alphas = {measure: ALPHA * count / (self.tests or 1) for measure, count in tests.items()}
         self.families = {
-            measure: Family(each, fixed, ALPHA * tests[measure] / (self.tests or 1), further)
+            measure: Family(each, fixed, alphas[measure], further, self.seeds)
             for measure, each in scores.items()
         }
         named = [arm.name for name in BASELINES for arm in standing_for(name, arms)]

@@ -12,6 +12,7 @@ from bigbird_jax.report.answers import answers, best
 from bigbird_jax.report.caveats import caveats
 from bigbird_jax.report.quality_tables import comparison_tables, main_table
 from bigbird_jax.report.runs import read_runs
+from bigbird_jax.report.sections import sections
 from bigbird_jax.report.speed_tables import seconds_table
 from bigbird_jax.report.trial import LOSS, ROUGE_1
 from tests.report.cases import GPU, MACHINE, SIX, add_run, analysed
@@ -29,6 +30,18 @@ def said(workdir):
 
 def warned(workdir):
     return " ".join(caveats(read_runs(workdir), analysed(workdir)))
+
+
+def tabulated_seconds(trial, timings):
+    table = main_table(trial, timings)
+    place = table.columns.index("seconds")
+    return {row[0]: float(row[place]) for row in table.rows if row[place] != "-"}
+
+
+def scores_against_time(workdir):
+    blocks = (x for each in sections(read_runs(workdir), analysed(workdir)) for x in each.blocks)
+    first, second = (x for x in blocks if getattr(x, "name", "") == "rouge_against_time")
+    return first, second
 
 
 def column(folder, key):
@@ -66,13 +79,45 @@ def test_one_seed_speaks_only_of_these_runs_even_if_lead_has_three(tmp_path):
 
 
 def test_a_gap_within_the_seeds_spread_is_not_a_win(tmp_path):
-    for seed, loss in enumerate((2.8, 3.0, 3.2)):
+    for seed, loss in enumerate((3.0, 2.8, 3.2)):
         add_run(tmp_path, "bigbird", seed, loss=loss)
     add_run(tmp_path, "bayes", loss=2.85)
     assert "is best" not in said(tmp_path)[0]
-    assert "by no more than another seed might undo" in said(tmp_path)[0]
+    assert "too few, or vary too much, to rule out luck" in said(tmp_path)[0]
     (row,) = comparison_tables(only_sample(tmp_path)[0], "bigbird")[-1].rows
     assert row[2] == "better in these runs"
+
+
+def test_further_seeds_of_some_arms_change_no_comparison_with_the_rest(tmp_path):
+    for arm in (*SIX, "lead"):
+        add_run(tmp_path, arm)
+    before = only_sample(tmp_path)[0]
+    assert "same seeds" not in warned(tmp_path)
+    for arm, loss in (("bigbird", 2.7), ("bayes", 2.4)):
+        for seed in (1, 2):
+            add_run(tmp_path, arm, seed, loss=loss, rouge1=44)
+    after = only_sample(tmp_path)[0]
+    for compare in (lambda x: x.against("full", LOSS), lambda x: x.factors(LOSS)):
+        old, new = ({k: (x.value, x.p) for k, x in compare(t).items()} for t in (before, after))
+        assert old == new
+    assert after.against("bigbird", LOSS)["bayes"].value == pytest.approx(-0.2, abs=0.02)
+    assert after.against("lead", ROUGE_1)["bayes"].value == pytest.approx(6, abs=1.5)
+    assert "did not all run with the same seeds" in warned(tmp_path)
+
+
+def test_arms_that_share_no_seed_are_compared_on_all_of_theirs(tmp_path):
+    for arm, seed, loss in (("full", 0, 3), ("bayes", 1, 2), ("bayes", 2, 3)):
+        add_run(tmp_path, arm, seed, loss=loss)
+    gap = only_sample(tmp_path)[0].against("full", LOSS)["bayes"]
+    assert gap.value == pytest.approx(-0.5, abs=0.02)
+
+
+def test_a_lead_that_comes_from_further_seeds_alone_is_not_a_win(tmp_path):
+    for arm, seed, loss in (("full", 0, 2.9), ("bayes", 0, 3), ("bayes", 1, 2)):
+        add_run(tmp_path, arm, seed, loss=loss)
+    words = said(tmp_path)[0]
+    assert "By loss, bayes leads, but trails full on the seeds that they share." in words
+    assert "does beat" not in words
 
 
 def test_papers_pair_by_id_and_the_correction_covers_every_pair_and_measure(tmp_path):
@@ -116,9 +161,25 @@ def test_times_from_other_hardware_are_not_compared_and_scores_are(tmp_path):
     assert (list(cpu.log_ratios), list(gpu.log_ratios)) == (["bayes"], [])
     assert cpu.seconds["bayes"].min() > 1 > gpu.seconds["bayes"].max()
     assert trial.families[ROUGE_1].scores["bayes"].shape == (2, 12)
-    assert "seconds" not in main_table(trial, [cpu, gpu]).columns
+    assert tabulated_seconds(trial, [cpu, gpu]) == pytest.approx({"full": 2, "bayes": 2}, rel=0.1)
     assert "different hardware, so their times are not compared" in said(tmp_path)[1]
     assert "1 x Some GPU" in warned(tmp_path)
+
+
+def test_the_speed_that_is_headlined_is_that_of_the_most_transformers(tmp_path):
+    add_run(tmp_path, "full", seconds=4, exponent=2)
+    add_run(tmp_path, "bayes", seconds=1)
+    add_run(tmp_path, "bayes", 1, rouge1=45, seconds=9, exponent=2, result={"environment": GPU})
+    for arm in ("lead", "textrank"):
+        add_run(tmp_path, arm, result={"environment": GPU})
+    trial, timings = only_sample(tmp_path)
+    assert tabulated_seconds(trial, timings) == pytest.approx({"full": 4, "bayes": 1}, rel=0.1)
+    _, fast, growth = (x.short for x in answers(trial, timings))
+    assert re.match(r"From \S+ s \(bayes\) to \S+ s \(full\) a summary. That is on Some CPU", fast)
+    assert growth == "Growth in encoding time is more than linear for full; linear for bayes."
+    for plot in scores_against_time(tmp_path):
+        drawn = [line.get_ydata()[0] for line in plot.figure.axes[0].lines]
+        assert trial.means[ROUGE_1]["bayes"].value in drawn
 
 
 def test_fused_against_unfused_is_flagged(tmp_path):
@@ -136,7 +197,7 @@ def test_quick_compile_says_nothing_of_speed(tmp_path):
     assert said(tmp_path)[1:] == ["These runs say nothing of speed: quick_compile was on."] * 2
     assert "seconds" not in main_table(*only_sample(tmp_path)).columns
     add_run(tmp_path, "aft")
-    assert "Runs of full and bayes are left out" in said(tmp_path)[1]
+    assert "The times of full/seed_0 and bayes/seed_0 are left out" in said(tmp_path)[1]
     assert "full" not in said(tmp_path)[2]
 
 
@@ -149,9 +210,10 @@ def test_a_run_on_a_busy_host_counts_for_its_scores_and_not_for_its_times(tmp_pa
     assert [len(arm.runs) for arm in trial.arms] == [1, 2]
     assert [[run.seed for arm in x.arms for run in arm.runs] for x in (real, busy)] == [[0, 0], [1]]
     assert real.shapes["bayes"].mean == pytest.approx(1, rel=0.1)
-    assert "Runs of bayes are left out" in said(tmp_path)[1]
+    assert "The times of bayes/seed_1 are left out" in said(tmp_path)[1]
     assert "The times of bayes/seed_1 (25%) say nothing" in warned(tmp_path)
-    assert "seconds" not in main_table(trial, [real, busy]).columns
+    assert tabulated_seconds(trial, [real, busy]) == pytest.approx({"full": 2, "bayes": 1}, rel=0.1)
+    assert ["frontier" in plot.caption for plot in scores_against_time(tmp_path)] == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -19,25 +19,35 @@ from bigbird_jax.report.trial import MEASURES, Trial, factor_contrasts
 from tests.report.cases import SIX
 
 
-def simulate(random, seeds, seed_sd, papers=110):
-    """Identical arms: papers of skewed ease, an arm's taste in them, a run's luck, and noise."""
+def simulate(random, seeds, seed_sd, papers=110, shared_sd=0):
+    """Identical arms: papers of skewed ease, an arm's taste in them, a run's luck, and noise.
+
+    `shared_sd` is that of the luck which a seed brings to every arm alike.
+    """
     ease = 3 * random.gamma(2, size=papers)
+    shared = shared_sd * random.normal(size=(3, 1)) if shared_sd else np.zeros((3, 1))
     return {
         arm: ease
         + random.normal(size=papers)
+        + shared[:count]
         + seed_sd * random.normal(size=(count, 1))
         + random.standard_t(5, size=(count, papers))
         for arm, count in seeds.items()
     }
 
 
-def false_findings(seeds, seed_sd, found, studies=1000):
+def family_of(scores, **options):
+    return Family(scores, seeds={arm: range(len(x)) for arm, x in scores.items()}, **options)
+
+
+def false_findings(seeds, seed_sd, found, studies=1000, shared_sd=0):
     """The share of studies of identical arms in which any pair or any factor is `found`."""
     random = np.random.default_rng(0)
     factors = list(factor_contrasts({k: x for k, x in DESIGN.items() if x in seeds}).values())
     contrasts = [{a: 1, b: -1} for a, b in itertools.combinations(seeds, 2)] + factors
     families = (
-        Family(simulate(random, seeds, seed_sd), further=len(factors)) for _ in range(studies)
+        family_of(simulate(random, seeds, seed_sd, shared_sd=shared_sd), further=len(factors))
+        for _ in range(studies)
     )
     return np.mean([any(getattr(x.contrast(c), found) for c in contrasts) for x in families])
 
@@ -48,10 +58,16 @@ MIXED = ONE | {"bigbird": 3, "bayes": 3}
 
 @pytest.mark.parametrize(
     ("seeds", "seed_sd"),
-    [(ONE, 0), (THREE, 0.3), (MIXED, 0.3), (MIXED, 3)],
+    [(ONE, 0), (THREE, 0.3), (MIXED, 0.3), (MIXED, 3), (ONE | {"bigbird": 2}, 0.3)],
 )
 def test_identical_arms_are_called_different_at_most_one_time_in_twenty(seeds, seed_sd):
     rate = false_findings(seeds, seed_sd, "is_found")
+    print(f"false findings: {rate:.1%}")
+    assert rate <= 0.05
+
+
+def test_the_luck_that_a_seed_brings_to_every_arm_passes_for_no_difference():
+    rate = false_findings(MIXED, 0, "is_found_in_these_runs", shared_sd=3)
     print(f"false findings: {rate:.1%}")
     assert rate <= 0.05
 
@@ -83,8 +99,8 @@ def test_papers_alone_would_mistake_a_lucky_seed_for_a_better_arm():
 def test_the_smallest_detectable_difference_is_found_about_four_times_in_five(seeds, seed_sd):
     random = np.random.default_rng(1)
     studies = [simulate(random, seeds, seed_sd) for _ in range(300)]
-    size = np.median([Family(x).difference("bayes", "full").detectable for x in studies])
-    shifted = (Family(x | {"bayes": x["bayes"] + size}) for x in studies)
+    size = np.median([family_of(x).difference("bayes", "full").detectable for x in studies])
+    shifted = (family_of(x | {"bayes": x["bayes"] + size}) for x in studies)
     power = np.mean([x.difference("bayes", "full").is_found for x in shifted])
     print(f"power: {power:.0%}")
     assert power == pytest.approx(0.8, abs=0.07)
