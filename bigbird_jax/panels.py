@@ -1,11 +1,12 @@
 """Products of a few rows with a large matrix, which beam search makes for every token.
 
-XLA's CPU library copies the right operand of each product into panels of 64 columns, unless it is
-one already. With few rows, that copy takes as long as the product. Elsewhere these are plain
-products.
+XLA's CPU library copies the right operand of each product into panels as wide as its kernel,
+unless it is one already. With few rows, that copy takes as long as the product. Elsewhere these are
+plain products.
 """
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Self
 
 import jax
@@ -13,7 +14,14 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-WIDTH = 64
+
+def kernel_width(info: Path = Path("/proc/cpuinfo")) -> int:
+    """The columns in a panel: 16 with AVX2 alone, and 64 with AVX-512 or on an unmeasured CPU."""
+    flags = info.read_text().partition("\n\n")[0].split() if info.exists() else []
+    return 16 if "avx2" in flags and "avx512f" not in flags else 64
+
+
+WIDTH = kernel_width()
 
 
 def are_few(rows: int) -> bool:
@@ -32,9 +40,9 @@ class Panels:
     @classmethod
     def of(cls, matrix_ExF: Array, rows: int) -> Self:
         """The matrix, ready for products with this many rows."""
-        if not are_few(rows):
-            return cls(matrix_ExF)
         *leading, columns = matrix_ExF.shape
+        if not are_few(rows) or columns <= WIDTH:
+            return cls(matrix_ExF)
         padded = jnp.pad(matrix_ExF, [(0, 0)] * len(leading) + [(0, -columns % WIDTH)])
         return cls(padded.reshape(*leading, -1, WIDTH).swapaxes(-2, -3), columns)
 

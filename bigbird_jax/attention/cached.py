@@ -20,7 +20,7 @@ class Memory(NamedTuple):
     """The encoder's output as one cross-attention sublayer reads it, for every beam and token."""
 
     k_BxHxDxS: Panels
-    v_BxHxSxD: Array
+    v_BxHxSxD: Panels
     mask_BxS: Array
 
 
@@ -109,7 +109,8 @@ def attend_past(
         )
         logits += jnp.tile(bias_Hx1xL.repeat(beams, 2), (batch, 1, 1))
         own_BxKxLxK = (origin_BxKxL[..., None] == jnp.arange(beams)) & is_past_L[:, None]
-        y = _softmax_mean(logits, jax.lax.collapse(own_BxKxLxK, 2).repeat(num_heads, 0), past.v)
+        visible = jax.lax.collapse(own_BxKxLxK, 2).repeat(num_heads, 0)
+        y = _softmax_mean(logits, visible, Panels(past.v))
         return y.reshape(batch, num_heads, beams, -1).swapaxes(1, 2).astype(q.dtype), past
 
     def ancestors(x: Array) -> Array:
@@ -140,9 +141,8 @@ def _row(bias: Bias | None, position: ArrayLike, num_heads: int, num_keys: int) 
     )
 
 
-def _softmax_mean(logits_KxS: Array, visible_KxS: Array, v_SxD: Array) -> Array:
+def _softmax_mean(logits_KxS: Array, visible_KxS: Array, v_SxD: Panels) -> Array:
     """In float32, with the product in v's type. 0 where no key is visible."""
     weight_KxS, _ = stable_exp(logits_KxS, visible_KxS, axis=-1)
-    y_KxD = jnp.matmul(weight_KxS.astype(v_SxD.dtype), v_SxD, preferred_element_type=jnp.float32)
     # The largest weight is 1, so only an empty row sums to less.
-    return y_KxD / jnp.maximum(weight_KxS.sum(-1, keepdims=True), 1)
+    return v_SxD.after(weight_KxS) / jnp.maximum(weight_KxS.sum(-1, keepdims=True), 1)

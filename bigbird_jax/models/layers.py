@@ -206,7 +206,7 @@ class CrossAttention(Projections):
     def remember(self, memory_BxSxE: Array, mask_BxS: Array, beams: int) -> Memory:
         """What `step` reads."""
         k, v = (self.heads(x, memory_BxSxE).swapaxes(1, 2) for x in (self.key, self.value))
-        return Memory(Panels.of(k.swapaxes(2, 3), beams), v, mask_BxS)
+        return Memory(Panels.of(k.swapaxes(2, 3), beams), Panels.of(v, beams), mask_BxS)
 
     def step(self, x_BxKxE: Array, memory: Memory) -> Array:
         """One token of each beam. The beams are queries of one memory, which is never copied."""

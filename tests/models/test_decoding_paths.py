@@ -9,9 +9,19 @@ from bigbird_jax import panels
 from tests.models.cases import logits_of, make_batch, make_spec, random_params
 
 
-@pytest.mark.parametrize("rows", [1, 4, 40])
+@pytest.mark.parametrize(
+    ("flags", "width"), [("sse avx2 fma", 16), ("avx2 avx512f", 64), ("fp asimd", 64), (None, 64)]
+)
+def test_panels_are_as_wide_as_the_cpus_kernel(tmp_path, flags, width):
+    if flags:
+        (tmp_path / "cpuinfo").write_text(f"processor\t: 0\nflags\t\t: {flags}\n\n" * 2)
+    assert panels.kernel_width(tmp_path / "cpuinfo") == width
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 64), (4, 16), (4, 64), (4, 150), (40, 64)])
 @pytest.mark.parametrize("leading", [(), (2, 3)])
-def test_panels_multiply_as_the_matrix_does(rows, leading):
+def test_panels_multiply_as_the_matrix_does(monkeypatch, rows, width, leading):
+    monkeypatch.setattr(panels, "WIDTH", width)
     rng = np.random.default_rng(0)
     x, matrix = (rng.normal(size=(*leading, *s)).astype("f4") for s in ((rows, 7), (7, 150)))
     got = jax.jit(lambda x, matrix: panels.Panels.of(matrix, rows).after(x))(x, matrix)
@@ -25,7 +35,9 @@ def test_panels_multiply_as_the_matrix_does(rows, leading):
     ("arm", "precision", "tolerance"),
     [("full", "float32", 1e-4), ("aft", "float32", 1e-4), ("full", "bfloat16", 0.05)],
 )
-def test_beams_that_change_places_read_their_own_ancestors(arm, precision, tolerance):
+def test_beams_that_change_places_read_their_own_ancestors(monkeypatch, arm, precision, tolerance):
+    # So narrow that even this model's heads are cut into panels, the last of them padded.
+    monkeypatch.setattr(panels, "WIDTH", 3)
     spec, batch, beams, length = make_spec(arm), make_batch(), 3, 8
     params, rng = random_params(spec), np.random.default_rng(0)
     tokens = rng.integers(24, size=(length, 2, beams))
