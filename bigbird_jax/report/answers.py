@@ -81,7 +81,11 @@ def _verdict(leader: str, gaps: dict[str, Effect], measure: Measure) -> str:
     others = listed(tied, "or") if len(tied) < 3 else f"{len(tied)} of the {len(gaps)} other arms"
     if len(tied) == len(gaps) > 1:
         others = "any other arm"
-    return f"no detectable difference between {leader}, which leads, and {others}"
+    verdict = f"no detectable difference between {leader}, which leads, and {others}"
+    if lucky := [name for name in tied if gaps[name].is_found_in_these_runs]:
+        beaten = listed(lucky) if len(lucky) < 3 else f"{len(lucky)} of them"
+        verdict += f", allowing for seeds; in these runs it beats {beaten}"
+    return verdict
 
 
 def _grounds(trial: Trial, measure: Measure, gaps: dict[str, Effect]) -> str:

@@ -146,24 +146,30 @@ def _forest(
     for axes, each in zip(panels, effects.values(), strict=True):
         axes.set_xlabel(label)
         axes.axvline(0, color="#444444", linewidth=0.9)
-        for name, effect in each.items():
-            row, look = names.index(name), looks.get(name, PLAIN)
-            if math.isfinite(margin := effect.paper_margin):
-                ends = effect.value - margin, effect.value + margin
-                axes.plot(ends, (row, row), color=look.color, lw=3, solid_capstyle="butt")
-            _interval(axes, row, effect, look, is_filled=effect.is_found)
         _magnify_the_middle(axes, each.values())
+        rows = [(names.index(name), x, looks.get(name, PLAIN)) for name, x in each.items()]
+        for row, effect, look in rows:
+            margin = effect.paper_margin if math.isfinite(effect.paper_margin) else 0
+            ends = effect.value - margin, effect.value + margin
+            axes.plot(ends, (row, row), color=look.color, lw=3, solid_capstyle="butt")
+        # With very few seeds, the thin bars are so long that all else would shrink to a point.
+        axes.margins(x=0.25)
+        furthest = axes.get_xlim()
+        axes.margins(x=0.05)
+        for row, effect, look in rows:
+            _interval(axes, row, effect, look, is_filled=effect.is_found)
+        axes.set_xlim(*np.clip(axes.get_xlim(), *furthest))
     return figure
 
 
 def _magnify_the_middle(axes: Axes, effects: Collection[Effect]) -> None:
     """One far-off arm would shrink the others' intervals to less than their marks."""
     narrowest = min(effect.paper_margin for effect in effects)
-    if max(abs(effect.value) for effect in effects) > 50 * narrowest:
+    if max(abs(effect.value) for effect in effects) > 50 * narrowest > 0:
         linear = 10.0 ** math.ceil(math.log10(2 * narrowest))
         axes.set_xscale("symlog", linthresh=linear, linscale=2)
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-        axes.set_xlabel(f"{axes.get_xlabel()}; log past {linear:g}")
+        axes.set_title(f"{axes.get_title()} (log past {linear:g})")
 
 
 def _interval(axes: Axes, row: int, estimate: Estimate, look: Look, is_filled: bool = True) -> None:
@@ -176,5 +182,8 @@ def _interval(axes: Axes, row: int, estimate: Estimate, look: Look, is_filled: b
 def _key(trial: Trial) -> str:
     bars = "Bars are simultaneous 95% intervals over papers alone, for one seed."
     if trial.counts_seeds:
-        bars = "Thick bars are simultaneous 95% intervals over papers; thin ones add the seeds."
+        bars = (
+            "Thick bars are simultaneous 95% intervals over papers. Thin ones add the seeds, and "
+            "are cut at the panel's edge."
+        )
     return f"{bars} A mark is filled where its whole interval leaves out 0."

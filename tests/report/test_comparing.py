@@ -38,9 +38,13 @@ def tabulated_seconds(trial, timings):
     return {row[0]: float(row[place]) for row in table.rows if row[place] != "-"}
 
 
-def scores_against_time(workdir):
+def plots_named(workdir, name):
     blocks = (x for each in sections(read_runs(workdir), analysed(workdir)) for x in each.blocks)
-    first, second = (x for x in blocks if getattr(x, "name", "") == "rouge_against_time")
+    return [x for x in blocks if getattr(x, "name", "") == name]
+
+
+def scores_against_time(workdir):
+    first, second = plots_named(workdir, "rouge_against_time")
     return first, second
 
 
@@ -83,6 +87,7 @@ def test_a_gap_within_the_seeds_spread_is_not_a_win(tmp_path):
         add_run(tmp_path, "bigbird", seed, loss=loss)
     add_run(tmp_path, "bayes", loss=2.85)
     assert "is best" not in said(tmp_path)[0]
+    assert "bigbird, allowing for seeds; in these runs it beats bigbird." in said(tmp_path)[0]
     assert "too few, or vary too much, to rule out luck" in said(tmp_path)[0]
     (row,) = comparison_tables(only_sample(tmp_path)[0], "bigbird")[-1].rows
     assert row[2] == "better in these runs"
@@ -118,6 +123,19 @@ def test_a_lead_that_comes_from_further_seeds_alone_is_not_a_win(tmp_path):
     words = said(tmp_path)[0]
     assert "By loss, bayes leads, but trails full on the seeds that they share." in words
     assert "does beat" not in words
+
+
+def test_neither_few_seeds_nor_a_far_arm_squeeze_the_paired_intervals_out_of_sight(tmp_path):
+    runs = (("bigbird", 0, 3), ("bigbird", 1, 4), ("bayes", 0, 3), ("aft", 0, 9))
+    for arm, seed, loss in runs:
+        add_run(tmp_path, arm, seed, loss=loss)
+    gaps = only_sample(tmp_path)[0].against("bigbird", LOSS)
+    (plot,) = plots_named(tmp_path, "against_bigbird")
+    axes, near = plot.figure.axes[-1], gaps["bayes"]
+    across = (axes.transData + axes.transAxes.inverted()).transform
+    places = (near.low, near.value, near.value + near.paper_margin, gaps["aft"].value)
+    thin_end, mark, thick_end, far = (across((x, 0))[0] for x in places)
+    assert thin_end < 0 < mark < thick_end - 0.02 < far < 1
 
 
 def test_papers_pair_by_id_and_the_correction_covers_every_pair_and_measure(tmp_path):
