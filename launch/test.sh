@@ -6,4 +6,6 @@ source "$(dirname "$0")/setup.sh"
 
 install "${EXTRAS:-test}"
 cd "$root"
-JAX_PLATFORMS=${JAX_PLATFORMS:-cpu} exec "$python" -m pytest --numprocesses auto --maxprocesses 4 "$@"
+# Work stealing keeps a file's tests in one process, which then trains and compiles for them once.
+JAX_PLATFORMS=${JAX_PLATFORMS:-cpu} exec "$python" -m pytest \
+    --numprocesses auto --maxprocesses 4 --dist worksteal "$@"
