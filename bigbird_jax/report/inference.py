@@ -85,7 +85,7 @@ class Family:
         seeds: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
         self.scores, self._alpha = scores, alpha
-        self._seeds = {name: x for name, x in (seeds or {}).items() if name not in fixed}
+        self._seeds = seeds or {}
         self._tests = math.comb(len(scores), 2) + further
         runs = {name: x_SxP.mean(1) for name, x_SxP in scores.items() if name not in fixed}
         own = {name: float(x_S.var(ddof=1)) for name, x_S in runs.items() if len(x_S) > 1}
