@@ -10,7 +10,8 @@ from bigbird_jax.report.table import align
 def format_results(results: dict[str, Any]) -> str:
     """The machine, the tables, each target as met or missed, and notes."""
     here = results["environment"]
-    device = f"{here['cpu']}, {here['cores']} cores" if here["backend"] == "cpu" else here["device"]
+    cpu = f"{here['cpu']}, {here['cores']} core{'s' * (here['cores'] != 1)}"
+    device = cpu if here["backend"] == "cpu" else here["device"]
     shown = ("jax", "torch", "transformers", "ctranslate2")
     versions = [f"{name} {here['versions'][name]}" for name in shown if here["versions"][name]]
     parts = [[f"{device}; {results['settings']['precision']}; {', '.join(versions)}"]]

@@ -125,7 +125,8 @@ def hardware(run: Run) -> str:
     facts = run.environment
     if "backend" not in facts:
         return f"the unrecorded hardware of {run.label}"
-    words = f"{facts.get('cpu') or 'an unnamed CPU'}, {facts.get('cores')} cores"
+    cores = facts.get("cores")
+    words = f"{facts.get('cpu') or 'an unnamed CPU'}, {cores} core{'s' * (cores != 1)}"
     if facts["backend"] != "cpu" or facts.get("device_count", 1) > 1:
         words = f"{facts.get('device_count', 1)} x {facts.get('device')} ({words})"
     if facts.get("other_hardware"):

@@ -80,7 +80,7 @@ def hardware(environment: dict[str, Any]) -> str:
 def device_notes(environment: dict[str, Any], used: int | None = None) -> list[str]:
     """The devices, and a warning for each kind left idle. Training takes `used` of them."""
     backend, count = environment["backend"], environment["device_count"]
-    name = f"{environment['cpu']}, {environment['cores']} cores"
+    name = f"{environment['cpu']}, {environment['cores']} core{'s' * (environment['cores'] != 1)}"
     notes = [f"Device: {backend} ({name if backend == 'cpu' else environment['device']})"]
     if count > 1:
         notes[0] += f" x {count}"

@@ -184,6 +184,13 @@ def test_times_from_other_hardware_are_not_compared_and_scores_are(tmp_path):
     assert "1 x Some GPU" in warned(tmp_path)
 
 
+def test_a_run_held_to_one_core_is_timed_apart(tmp_path):
+    add_run(tmp_path, "full")
+    add_run(tmp_path, "bayes", result={"environment": MACHINE | {"cores": 1}})
+    _, timings = only_sample(tmp_path)
+    assert {x.hardware for x in timings} == {"Some CPU, 1 core", "Some CPU, 2 cores"}
+
+
 def test_the_speed_that_is_headlined_is_that_of_the_most_transformers(tmp_path):
     add_run(tmp_path, "full", seconds=4, exponent=2)
     add_run(tmp_path, "bayes", seconds=1)
