@@ -215,8 +215,9 @@ def _linearity(timings: Sequence[Timing]) -> Answer:
         for verdict, group in grouped(encoding.items(), lambda item: item[1].verdict).items():
             each = (f"{name} ({with_margin(growth.exponent, 2)})" for name, growth in group)
             details.append(f"{verdict.capitalize()}{where}: {listed(each)}.")
-        # An arm that was timed on several kinds of machine has the first one's verdict.
         verdicts |= {name: x.verdict for name, x in encoding.items() if name not in verdicts}
+    if sum(len(timing.growth) for timing in timings) > len(verdicts):
+        details.append("The answer gives an arm the verdict of the first machine that lists it.")
     counts = [
         f"{verdict} for {listed(names) if len(names) < 3 else f'{len(names)} arms'}"
         for verdict, names in grouped(verdicts, verdicts.get).items()

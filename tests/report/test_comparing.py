@@ -202,6 +202,7 @@ def test_the_speed_that_is_headlined_is_that_of_the_most_transformers(tmp_path):
     _, fast, growth = (x.short for x in answers(trial, timings))
     assert re.match(r"From \S+ s \(bayes\) to \S+ s \(full\) a summary. That is on Some CPU", fast)
     assert growth == "Growth in encoding time is more than linear for full; linear for bayes."
+    assert "verdict of the first machine" in " ".join(answers(trial, timings)[2].details)
     for plot in scores_against_time(tmp_path):
         drawn = [line.get_ydata()[0] for line in plot.figure.axes[0].lines]
         assert trial.means[ROUGE_1]["bayes"].value in drawn
