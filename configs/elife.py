@@ -2,7 +2,7 @@
 
     python -m experiments.grid --config elife --config.data.source=FOLDER
 
-docs/results.md describes the corpus, how the settings were chosen, and which runs have been made.
+docs/results.md describes the corpus, how the settings were chosen, and what came out.
 """
 
 from ml_collections import ConfigDict

@@ -72,7 +72,7 @@ def test_keeping_metrics_overwrites_no_other_run(tmp_path):
 def test_the_kept_study_opens_and_the_docs_give_its_scores():
     root = Path(__file__).parents[2]
     docs = (root / "docs/results.md").read_text().partition("## The eLife study")[2]
-    runs = [run for run in read_runs(root / "results/elife") if run.seed == 0]
+    runs = read_runs(root / "results/elife")
     assert runs
     for run in runs:
         kinds = ("rouge1", "rouge2", "rougeLsum")
