@@ -1,16 +1,23 @@
 """Attention as a mixer (how connected tokens combine) over a graph (which blocks connect).
 
+A selector (selectors/) picks each row's extra blocks, sparse.py lists them beside the graph's fixed
+ones, and a back end (backends/) computes the mixer (mixers/) over that list.
+
 Names end in their shapes: B batch, L length, H heads, D head size, N blocks, M blocks listed for
-one row, T query tokens, S key tokens, F features.
+one row, T query tokens, S key tokens, F features, P the heads of all documents.
 """
 
+import importlib
+import sys
+
 from bigbird_jax.attention.api import Attention, attend
-from bigbird_jax.attention.bayes import BayesSelector
 from bigbird_jax.attention.bias import FactorisedBias, RelativeBias
 from bigbird_jax.attention.cached import attend_cached
+from bigbird_jax.attention.drop_in import attention_fn
 from bigbird_jax.attention.graph import BlockPattern
 from bigbird_jax.attention.head import Head
-from bigbird_jax.attention.mixers import Partial
+from bigbird_jax.attention.partial import Partial
+from bigbird_jax.attention.selectors import BayesSelector
 
 __all__ = [
     "Attention",
@@ -22,4 +29,21 @@ __all__ = [
     "RelativeBias",
     "attend",
     "attend_cached",
+    "attention_fn",
 ]
+
+# Modules that have moved still import under their released names.
+_MOVED = {
+    "aft_blocks": "mixers.aft_blocks",
+    "bayes": "selectors.bayes",
+    "cudnn": "backends.cudnn",
+    "dense": "mixers.aft_dense",
+    "gp": "selectors.gp",
+    "kernel": "mixers.softmax_kernel",
+    "priors": "mixers.priors",
+    "published": "selectors.published",
+    "remainder": "mixers.remainder",
+    "surrogate": "selectors.surrogate",
+}
+for _old, _new in _MOVED.items():
+    globals()[_old] = sys.modules[f"{__name__}.{_old}"] = importlib.import_module(f"{__name__}.{_new}")

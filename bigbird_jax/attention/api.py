@@ -1,8 +1,10 @@
 """The entry point for whole sequences: `attend`."""
 
+import dataclasses
 import functools
+import numbers
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,30 +12,30 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from bigbird_jax.attention import cudnn, published, selectors
-from bigbird_jax.attention.bayes import BayesSelector
+from bigbird_jax.attention import backends
+from bigbird_jax.attention.backends.portable import PORTABLE, Call, Portable
 from bigbird_jax.attention.bias import Bias, FactorisedBias, NoBias, RelativeBias
-from bigbird_jax.attention.dense import attend_dense
 from bigbird_jax.attention.graph import BlockPattern
-from bigbird_jax.attention.head import Head
-from bigbird_jax.attention.mixers import MIXERS, Mixer, aft, softmax
-from bigbird_jax.attention.selectors import Selector
-from bigbird_jax.attention.sparse import KEEP_PICKS, attend_sparse
+from bigbird_jax.attention.masks import Masks, read_mask
+from bigbird_jax.attention.mixers import MIXERS, Mixer, block_mixer
+from bigbird_jax.attention.problem import Problem
+from bigbird_jax.attention.selectors import SELECTORS, Selector, published
+from bigbird_jax.attention.sparse import Picking, attend_pattern, head_keys
 from bigbird_jax.errors import UserError, suggest
 
-SELECTORS: dict[str, Selector | BayesSelector] = {
-    "none": selectors.none,
-    "random": selectors.random,
-    "table": published.table,
-    "nearest": selectors.nearest,
-    "pooled": selectors.pooled,
-    "quest": selectors.quest,
-    "prior": selectors.prior,
-    "bayes": BayesSelector(),
-    "oracle": selectors.oracle,
-    "huggingface": published.huggingface,
-    "huggingface_padded": published.huggingface_padded,
-}
+__all__ = [
+    "SELECTORS",
+    "Attention",
+    "attend",
+    "attention_path",
+    "find_mixer",
+    "find_selector",
+    "head_keys",
+    "query_scale",
+]
+
+# A back end may cut dense attention into blocks of this many tokens.
+DENSE_BLOCK = 64
 
 
 class Attention(NamedTuple):
@@ -42,7 +44,11 @@ class Attention(NamedTuple):
     output: Array
     """The shape of q. In self-attention it is 0 at padding."""
     extra: Array
-    """The picks: int32 [batch, heads, blocks, num_extra], -1 in an empty slot. Empty if dense."""
+    """The picks: int32 [batch, heads, blocks, num_extra], -1 in an empty slot. Empty if dense.
+
+    Blocks are counted from a document's first real token. Under left padding, each has the number
+    of the place where it begins, divided by the block size.
+    """
 
 
 def attend(
@@ -51,7 +57,7 @@ def attend(
     v: Array,
     *,
     pattern: BlockPattern | None = None,
-    selector: str | Selector | BayesSelector = "random",
+    selector: str | Selector = "random",
     mixer: str | Mixer = "softmax",
     mask: ArrayLike | None = None,
     bias: Bias | None = None,
@@ -62,52 +68,65 @@ def attend(
     layer: ArrayLike = 0,
     remainder: bool = False,
     fused: bool = True,
+    prefill: bool = False,
 ) -> Attention:
     """Attention of any mixer over any graph. Sums and softmax are in float32 or wider.
 
     Args:
         q: [batch, length, heads, head_dim].
-        k: The shape of q, except that in cross-attention it has a length of its own.
+        k: The shape of q, except that it may have fewer heads, each of which then serves a group
+            of consecutive query heads. In cross-attention it has a length of its own.
         v: The shape of k.
         pattern: The block graph. None connects everything.
         selector: Picks the pattern's extra blocks: "random", "bayes", another name in
             `SELECTORS`, a `BayesSelector`, or a function or its import path.
         mixer: "softmax", "aft", or a function or its import path.
-        mask: [batch, length of k], True on real tokens. Padding is on the right.
+        mask: [batch, length of k], True on real tokens, wherever they lie. Or, as in Flax, four
+            axes that broadcast to [batch, heads, queries, keys], True where a query may see a key.
         bias: A `RelativeBias` or a `FactorisedBias`.
-        causal: Hides later keys. Only without a pattern.
+        causal: No output depends on a later token, through the attention or through the picks.
         cross: The queries come from another sequence, so the mask does not describe them.
             Implied when the lengths differ. Only without a pattern, and not with AFT.
         scale: Multiplies q; head_dim ** -0.5 by default. AFT's q is a gate and is never scaled.
         key: Seeds the selector; `jax.random.key(0)` by default.
         layer: Folded into the key, so that each layer has random blocks of its own.
         remainder: Lets each block that a row leaves out stand in as one key.
-        fused: On a GPU, sends softmax of 16-bit inputs through cuDNN. See `attention_path`.
+        fused: Takes the fastest back end that supports the call. False takes the portable one.
+        prefill: With `causal`, lets the picks and the remainder read later tokens. That is
+            harmless in a prompt, and far quicker for a selector that reads q or k.
     """
-    mixer = find_mixer(mixer)
-    _check_shapes(q, k, v, mask, bias)
-    cross = cross or q.shape[1] != k.shape[1]
-    if pattern is not None and (causal or cross):
-        raise ValueError("A block pattern applies only to bidirectional self-attention.")
-    if cross and (causal or mixer is aft):
-        raise ValueError("Causal attention and AFT need q and k from the same sequence.")
-    path = attention_path(q.dtype, q.shape[-1], pattern, selector, mixer, remainder, fused)
+    mixer, selector = find_mixer(mixer), find_selector(selector)
+    bias = NoBias() if bias is None else bias
+    _check_shapes(q, k, v, bias)
+    (batch, length, num_heads, head_dim), num_keys = q.shape, k.shape[1]
+    cross = cross or length != num_keys
+    masks = read_mask(mask, (batch, num_heads, length, num_keys), cross)
+    call = Call(
+        precision=q.dtype.name,
+        head_dim=head_dim,
+        mixer=mixer,
+        pattern=pattern,
+        bias=type(bias),
+        causal=bool(causal),
+        remainder=bool(remainder) and pattern is not None,
+        has_pairs=masks.pairs is not None,
+        repeats_blocks=pattern is not None and published.breaks_rules(selector),
+    )
+    _check_call(call, cross, prefill)
+    factor: Any = query_scale(mixer, scale, head_dim)
     return _attend(
-        q,
-        k,
-        v,
-        jnp.ones(k.shape[:2], bool) if mask is None else jnp.asarray(mask, bool),
-        NoBias() if bias is None else bias,
-        query_scale(mixer, scale, q.shape[-1]),
+        (q, k, v, bias),
+        masks,
+        # A plain number is a constant that kernels apply as they read q. An array has a gradient.
+        None if isinstance(factor, numbers.Real) else factor,
         jax.random.key(0) if key is None else key,
         jnp.asarray(layer, jnp.int32),
-        pattern=pattern,
-        selector=find_selector(selector),
-        mixer=mixer,
-        causal=causal,
-        cross=cross,
-        remainder=bool(remainder),
-        fused=q.dtype.name if path == "cudnn" else None,
+        scale=float(factor) if isinstance(factor, numbers.Real) else 1.0,
+        call=call,
+        backend=backends.choose(call) if fused else PORTABLE,
+        selector=selector,
+        prefill=bool(prefill),
+        masked=mask is not None,
     )
 
 
@@ -115,17 +134,30 @@ def attention_path(
     dtype: DTypeLike,
     head_dim: int,
     pattern: BlockPattern | None = None,
-    selector: str | Selector | BayesSelector = "random",
+    selector: str | Selector = "random",
     mixer: str | Mixer = "softmax",
     remainder: bool = False,
     fused: bool = True,
+    *,
+    bias: type = NoBias,
+    causal: bool = False,
 ) -> str:
-    """How `attend` computes such a call on the default device: "cudnn" or "portable"."""
-    suits = fused and find_mixer(mixer) is softmax
-    if pattern is not None:
-        suits &= pattern.block_size > 1 and not remainder
-        suits &= not published.breaks_rules(find_selector(selector))
-    return "cudnn" if suits and cudnn.usable(dtype, head_dim) else "portable"
+    """The back end that takes such a call on the default device: "native", "cudnn" or "portable".
+
+    `bias` is the class of the call's bias.
+    """
+    call = Call(
+        precision=jnp.dtype(dtype).name,
+        head_dim=head_dim,
+        mixer=find_mixer(mixer),
+        pattern=pattern,
+        bias=bias,
+        causal=causal,
+        remainder=remainder and pattern is not None,
+        has_pairs=False,
+        repeats_blocks=pattern is not None and published.breaks_rules(find_selector(selector)),
+    )
+    return (backends.choose(call) if fused else PORTABLE).name
 
 
 def find_mixer(mixer: str | Mixer) -> Mixer:
@@ -133,7 +165,7 @@ def find_mixer(mixer: str | Mixer) -> Mixer:
     return _find("mixer", mixer, MIXERS)
 
 
-def find_selector(selector: str | Selector | BayesSelector) -> Selector | BayesSelector:
+def find_selector(selector: str | Selector) -> Selector:
     """The selector with this name or import path."""
     return _find("selector", selector, SELECTORS)
 
@@ -152,33 +184,29 @@ def _find(kind: str, name: Any, built_in: Mapping[str, Any]) -> Any:
         found = pkgutil.resolve_name(name)
     except Exception as error:
         raise UserError(f"Cannot import the {kind} {name!r}: {error!r}.") from error
-    if not callable(found) and not isinstance(found, BayesSelector):
+    if not callable(found):
         raise UserError(f"The {kind} {name!r} is not a function. Name it as module:function.")
     return found
 
 
 def query_scale(mixer: Mixer, scale: float | None, head_dim: int) -> float:
     """What q is multiplied by."""
-    if mixer is aft:
+    if not block_mixer(mixer).matches_queries_to_keys:
         return 1.0
     return head_dim**-0.5 if scale is None else scale
 
 
-def head_keys(key: Array, layer: Array, num_heads: int) -> Array:
-    """A random key for each head of a layer."""
-    layer_key = jax.random.fold_in(key, layer)
-    return jax.vmap(jax.random.fold_in, (None, 0))(layer_key, jnp.arange(num_heads))
-
-
-def _check_shapes(q: Array, k: Array, v: Array, mask: Any, bias: Bias | None) -> None:
-    alike = q.ndim == 4 and q.shape[:1] + q.shape[2:] == k.shape[:1] + k.shape[2:]
-    if not alike or k.shape != v.shape or 0 in q.shape + k.shape:
+def _check_shapes(q: Array, k: Array, v: Array, bias: Bias) -> None:
+    alike = q.ndim == k.ndim == 4 and q.shape[::3] == k.shape[::3] and k.shape == v.shape
+    if not alike or 0 in q.shape + k.shape:
         raise ValueError(
             "q, k and v must be [batch, length, heads, head_dim], alike and not empty, "
             f"not {q.shape}, {k.shape} and {v.shape}."
         )
-    if mask is not None and jnp.asarray(mask).shape != k.shape[:2]:
-        raise ValueError(f"mask must be {k.shape[:2]}, not {jnp.asarray(mask).shape}.")
+    if q.shape[2] % k.shape[2]:
+        raise ValueError(
+            f"The {q.shape[2]} heads of q must be a multiple of the {k.shape[2]} heads of k and v."
+        )
     # JAX clamps an index that is out of range, so a small table would give wrong output silently.
     if isinstance(bias, RelativeBias) and bias.table.shape != (q.shape[2], 2 * bias.reach + 1):
         raise ValueError(f"The bias must be [heads, 2 * reach + 1], not {bias.table.shape}.")
@@ -186,88 +214,63 @@ def _check_shapes(q: Array, k: Array, v: Array, mask: Any, bias: Bias | None) ->
         raise ValueError(f"The bias has {len(bias.v)} positions, too few for {k.shape[1]} tokens.")
 
 
+def _check_call(call: Call, cross: bool, prefill: bool) -> None:
+    if cross and call.pattern is not None:
+        raise ValueError("A block pattern applies only to self-attention.")
+    if cross and (call.causal or not block_mixer(call.mixer).matches_queries_to_keys):
+        raise ValueError("Causal attention and AFT need q and k from the same sequence.")
+    if call.causal and call.repeats_blocks:
+        raise ValueError("Hugging Face's graphs are bidirectional. Choose another selector.")
+    if call.causal and call.remainder and not prefill:
+        raise ValueError(
+            "The remainder reads the whole document, so with causal=True it needs prefill=True."
+        )
+    if call.has_pairs and call.remainder:
+        raise ValueError(
+            "The remainder stands in for whole blocks, so it needs a mask of [batch, length], "
+            "and not one that differs from query to query."
+        )
+
+
 @functools.partial(
-    jax.jit,
-    static_argnames=("pattern", "selector", "mixer", "causal", "cross", "remainder", "fused"),
+    jax.jit, static_argnames=("scale", "call", "backend", "selector", "prefill", "masked")
 )
 def _attend(
-    q_BxLxHxD: Array,
-    k_BxLxHxD: Array,
-    v_BxLxHxD: Array,
-    mask_BxL: Array,
-    bias: Bias,
-    scale: float,
+    inputs: tuple[Array, Array, Array, Bias],
+    masks: Masks,
+    learned_scale: Array | None,
     key: Array,
     layer: Array,
     *,
-    pattern: BlockPattern | None,
-    selector: Selector | BayesSelector,
-    mixer: Mixer,
-    causal: bool,
-    cross: bool,
-    remainder: bool,
-    fused: str | None,
+    scale: float,
+    call: Call,
+    backend: Portable,
+    selector: Selector,
+    prefill: bool,
+    masked: bool,
 ) -> Attention:
-    batch, length, num_heads, _ = q_BxLxHxD.shape
-    dtype = jnp.promote_types(q_BxLxHxD.dtype, jnp.float32)
-    keys_H = head_keys(key, layer, num_heads)
-
-    def real(x_BxLxHxD: Array, is_query: bool = False) -> Array:
-        # Zeroed, so that not even a NaN in the padding can reach a real token.
-        keep = is_query and cross
-        return x_BxLxHxD if keep else jnp.where(mask_BxL[:, :, None, None], x_BxLxHxD, 0)
-
-    def one_head(number: Array, q: Array, k: Array, v: Array) -> tuple[Array, Array]:
-        index, mask = number % num_heads, mask_BxL[number // num_heads]
-        own_bias = bias.head(index)
-
-        def dense() -> Array:
-            return attend_dense(mixer, q, k, v, mask, own_bias, causal, fused)[:length]
-
-        def sparse(pattern: BlockPattern, extent_L: Array) -> tuple[Array, Array]:
-            head = Head.of(
-                q,
-                k,
-                v,
-                mask,
-                extent_L,
-                pattern=pattern,
-                bias=own_bias,
-                layer=layer,
-                index=index,
-                key=keys_H[index],
-                mixer=mixer,
-            )
-            output, picks = attend_sparse(selector, head, remainder, fused)
-            return output[:length], picks
-
-        if pattern is None:
-            return dense(), jnp.zeros((0, 0), jnp.int32)
-        if (extent_L := published.extent(selector, mask_BxL)) is None:
-            return sparse(pattern, mask)
-        no_picks = jnp.full((-(-length // pattern.block_size), pattern.num_extra), -1, jnp.int32)
-        return jax.lax.cond(
-            extent_L.sum() <= published.longest_dense(pattern),
-            lambda: (dense(), no_picks),
-            lambda: sparse(pattern, extent_L),
-        )
-
-    inputs = (
-        real(q_BxLxHxD, is_query=True).astype(dtype) * scale,
-        real(k_BxLxHxD),
-        real(v_BxLxHxD),
+    q, k, v = (x.astype(jnp.promote_types(call.precision, jnp.float32)) for x in inputs[:3])
+    if learned_scale is not None:
+        q = (jnp.where(masks.queries_BxT[:, :, None, None], q, 0) * learned_scale).astype(q.dtype)
+    problem = Problem(
+        *(q, k, v),
+        bias=inputs[3],
+        query_mask_BxT=masks.queries_BxT,
+        key_mask_BxS=masks.keys_BxS,
+        pairs=masks.pairs,
+        start_B=None,
+        mixer=call.mixer,
+        scale=scale,
+        block_size=min(DENSE_BLOCK, max(q.shape[1], k.shape[1])),
+        causal=call.causal,
+        precision=call.precision,
     )
-    by_head = [jax.lax.collapse(x.astype(dtype).swapaxes(1, 2), 0, 2) for x in inputs]
-    output, extra = (
-        x.reshape(batch, num_heads, *x.shape[1:])
-        for x in _map_heads(one_head, jnp.arange(batch * num_heads), *by_head)
-    )
-    return Attention(real(output.swapaxes(1, 2), is_query=True).astype(q_BxLxHxD.dtype), extra)
-
-
-def _map_heads(function: Callable[..., Any], *arguments: Array) -> Any:
-    """One head at a time on a CPU, whose cache holds one head's blocks; elsewhere all at once."""
-    if jax.default_backend() != "cpu":
-        return jax.vmap(jax.checkpoint(function, policy=KEEP_PICKS))(*arguments)
-    function = jax.checkpoint(function, policy=KEEP_PICKS, prevent_cse=False)
-    return jax.lax.map(lambda x: function(*x), arguments)
+    if call.pattern is None:
+        output = backend.output(problem, None, None)
+        picks = jnp.zeros((len(q), q.shape[2], 0, 0), jnp.int32)
+    else:
+        size = min(call.pattern.block_size, q.shape[1])
+        pattern = dataclasses.replace(call.pattern, block_size=size)
+        picking = Picking(pattern, selector, key, layer, prefill)
+        output, picks = attend_pattern(backend, problem, picking, call.remainder, masked)
+    return Attention(output.astype(call.precision), picks)

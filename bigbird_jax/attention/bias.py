@@ -17,6 +17,9 @@ class Bias(Protocol):
     def head(self, index: Array) -> Self:
         """The bias of one head."""
 
+    def from_token(self, start: Array) -> Self:
+        """The same bias, with positions counted from `start`."""
+
     def far(self) -> Array:
         """The two constants beyond `reach`: for earlier keys, and for later keys."""
 
@@ -39,6 +42,9 @@ class NoBias:
         return 0
 
     def head(self, index: Array) -> Self:
+        return self
+
+    def from_token(self, start: Array) -> Self:
         return self
 
     def far(self) -> Array:
@@ -66,6 +72,9 @@ class RelativeBias:
 
     def head(self, index: Array) -> Self:
         return type(self)(self.table[index])
+
+    def from_token(self, start: Array) -> Self:
+        return self
 
     def far(self) -> Array:
         return jnp.stack([self.table[0], self.table[-1]])
@@ -112,6 +121,9 @@ class FactorisedBias:
 
     def head(self, index: Array) -> Self:
         return self
+
+    def from_token(self, start: Array) -> Self:
+        return type(self)(*(jnp.roll(x, -start, axis=0) for x in (self.u, self.v)), self.window)
 
     def far(self) -> Array:
         return jnp.zeros(2, self.u.dtype)

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from bigbird_jax.attention.api import find_mixer
+from bigbird_jax.attention.api import find_mixer, query_scale
 from bigbird_jax.attention.bias import Bias, NoBias
-from bigbird_jax.attention.mixers import Mixer, aft, softmax, stable_exp
+from bigbird_jax.attention.mixers import Mixer, block_mixer, stable_exp
 from bigbird_jax.panels import Panels
 
 
@@ -49,7 +49,7 @@ def attend_cached(
     """[B, T, H, D], in q's type: T queries, all at `position`, over a cache, by any mixer."""
     mix = find_mixer(mixer)
     _, num_heads, num_keys, head_dim = v_BxHxSxD.shape
-    scale = 1 if mix is aft else head_dim**-0.5 if scale is None else scale
+    scale = query_scale(mix, scale, head_dim)
     wide = jnp.promote_types(q_BxTxHxD.dtype, jnp.float32)
     over_heads = jax.vmap(lambda *args: mix(*args).output(), (1, 0, 0, 0, None), out_axes=1)
     # A bias that the rows shared would make AFT transpose them all into one product.
@@ -74,7 +74,7 @@ def empty_past(size: tuple[int, ...], length: int, mixer: str | Mixer, dtype: DT
     """Room for `length` calls of `attend_past` with a q of this size."""
     batch, beams, num_heads, head_dim = size
     empty = jnp.zeros((batch * num_heads, length * beams, head_dim), dtype)
-    return Past(empty.swapaxes(1, 2) if find_mixer(mixer) is softmax else empty, empty)
+    return Past(empty.swapaxes(1, 2) if _is_softmax(mixer) else empty, empty)
 
 
 def attend_past(
@@ -100,7 +100,7 @@ def attend_past(
     write, start = jax.lax.dynamic_update_slice_in_dim, position * beams
     is_past_L = jnp.arange(length) <= position
 
-    if find_mixer(mixer) is softmax:
+    if _is_softmax(mixer):
         past = Past(write(past.k, k.swapaxes(1, 2), start, 2), write(past.v, v, start, 1))
         # Scoring every beam's keys and hiding the others' costs less than gathering one's own.
         logits = jnp.matmul(q, past.k, preferred_element_type=jnp.float32) * scale
@@ -131,6 +131,10 @@ def attend_past(
         scale=scale,
     )
     return y.reshape(q_BxKxHxD.shape), past
+
+
+def _is_softmax(mixer: str | Mixer) -> bool:
+    return block_mixer(find_mixer(mixer)).is_softmax_of_logits
 
 
 def _row(bias: Bias | None, position: ArrayLike, num_heads: int, num_keys: int) -> Array:

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from bigbird_jax.attention.api import attend
-from bigbird_jax.attention.head import queries_at_once, to_blocks
-from bigbird_jax.attention.kernel import softmax_attention
+from bigbird_jax.attention.blocks import queries_at_once, to_blocks
 from bigbird_jax.attention.mixers import softmax
+from bigbird_jax.attention.mixers.softmax_kernel import softmax_attention
 from bigbird_jax.config.schema import DmcaConfig
 
 

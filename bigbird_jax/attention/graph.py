@@ -1,10 +1,11 @@
 """Which blocks connect: the window, the global blocks, and the rules for extra ones.
 
-A list of blocks is an int32 array with -1 in an empty slot. Everything follows from the number of
-real blocks, so padding never changes a document's graph.
+A list of blocks is an int32 array with -1 in an empty slot. Everything follows from which blocks
+are real, so padding never changes a document's graph.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -30,6 +31,11 @@ class BlockPattern:
             if getattr(self, name) < 0:
                 raise ValueError(f"{name} must be 0 or more, not {getattr(self, name)}.")
 
+    def connects_everything(self, num_blocks: int, causal: bool) -> bool:
+        """Whether the window and the global blocks leave nothing out, in so short a document."""
+        num_global = -(-self.num_global // 2) if causal else self.num_global
+        return num_blocks - num_global <= self.num_window // 2 + 1
+
 
 class Graph(NamedTuple):
     """The part of one document's graph that no selector decides."""
@@ -43,33 +49,56 @@ class Graph(NamedTuple):
     """Each row's window, then the global blocks, with no block listed twice."""
     open_NxN: Array
     """Whether row i may pick block j."""
+    global_rows_G: Array
+    """The rows that see every block: the global blocks, or none in a causal graph."""
 
 
-def build_graph(pattern: BlockPattern, real_N: Array) -> Graph:
-    """The window and the global blocks of a document whose real blocks come first."""
+def build_graph(pattern: BlockPattern, real_N: Array, causal: bool = False) -> Graph:
+    """The window and the global blocks of one document.
+
+    A causal graph is the usual one with the future hidden, so it keeps only the global blocks at
+    the front.
+    """
     block_N = jnp.arange(len(real_N), dtype=jnp.int32)
     count = real_N.sum(dtype=jnp.int32)
-    turn_M = jnp.arange(pattern.num_global, dtype=jnp.int32)
-    global_M = jnp.where(turn_M % 2 == 0, turn_M // 2, count - 1 - turn_M // 2)
-    global_M = jnp.where(turn_M < count, global_M, -1)
+    turn_M = jnp.arange(0, pattern.num_global, 2 if causal else 1, dtype=jnp.int32)
+    # Global blocks are the real ones in turn from the front and from the end.
+    rank_M = jnp.where(turn_M % 2 == 0, turn_M // 2, count - 1 - turn_M // 2)
+    global_M = (real_N.cumsum() <= rank_M[:, None]).sum(1, dtype=jnp.int32)
+    global_M = jnp.where((rank_M if causal else turn_M) < count, global_M, -1)
     is_global_N = (block_N[:, None] == global_M).any(1)
+    ordinary_N = real_N & ~is_global_N
 
     half = pattern.num_window // 2
     window_NxM = block_N[:, None] + jnp.arange(-half, half + 1, dtype=jnp.int32)
-    keep_NxM = (window_NxM >= 0) & (window_NxM < count)
-    keep_NxM &= ~(window_NxM[:, :, None] == global_M).any(2)
+    keep_NxM = (window_NxM >= 0) & (window_NxM < len(real_N)) & ordinary_N[window_NxM]
     fixed_NxM = jnp.concatenate(
         [jnp.where(keep_NxM, window_NxM, -1), jnp.tile(global_M, (len(real_N), 1))], axis=1
     )
-
-    ordinary_N = real_N & ~is_global_N
-    open_NxN = ordinary_N[:, None] & ordinary_N & (abs(block_N[:, None] - block_N) > half)
-    return Graph(real_N, global_M, is_global_N, fixed_NxM, open_NxN)
+    back_NxN = block_N[:, None] - block_N
+    if causal:
+        fixed_NxM = jnp.where(fixed_NxM <= block_N[:, None], fixed_NxM, -1)
+    open_NxN = ordinary_N[:, None] & ordinary_N & ((back_NxN if causal else abs(back_NxN)) > half)
+    global_rows_G = global_M[:0] if causal else global_M
+    return Graph(real_N, global_M, is_global_N, fixed_NxM, open_NxN, global_rows_G)
 
 
 def listed(blocks_NxM: Array, num_blocks: int) -> Array:
     """[N, N]: whether row i lists block j."""
     return (blocks_NxM[:, :, None] == jnp.arange(num_blocks)).any(1)
+
+
+def per_cell(
+    draw: Callable[[Array], Array], key: Array, num_blocks: int, columns_NxM: Array | None = None
+) -> Array:
+    """Draws for all cells, or the listed ones, that depend only on (key, i, j), not on padding."""
+
+    def cell(i: Array, j: Array) -> Array:
+        return draw(jax.random.fold_in(key, (i << 16) + j.astype(jnp.uint32)))
+
+    block_N = jnp.arange(num_blocks, dtype=jnp.uint32)
+    columns_NxM = jnp.tile(block_N, (num_blocks, 1)) if columns_NxM is None else columns_NxM
+    return jax.vmap(jax.vmap(cell, (None, 0)))(block_N, columns_NxM)
 
 
 def best_blocks(score_NxN: Array, open_NxN: Array, count: int) -> Array:

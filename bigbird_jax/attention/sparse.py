@@ -1,82 +1,175 @@
-"""Any mixer over the graph of window, global and extra blocks, for one head."""
+"""Sparse attention in three steps: a selector picks, the picks join the graph's fixed blocks in a
+block list, and a back end attends to that list.
+"""
 
 import dataclasses
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 
-from bigbird_jax.attention import published, rows, selectors
-from bigbird_jax.attention.bayes import BayesSelector, search
-from bigbird_jax.attention.graph import valid_picks
-from bigbird_jax.attention.head import Head
-from bigbird_jax.attention.mixers import merge
-from bigbird_jax.attention.remainder import attend_remainder
-from bigbird_jax.attention.selectors import Selector
+from bigbird_jax.attention import selectors
+from bigbird_jax.attention.backends.portable import Portable
+from bigbird_jax.attention.blocks import Tokens, to_blocks
+from bigbird_jax.attention.graph import BlockPattern, Graph, build_graph, valid_picks
+from bigbird_jax.attention.head import Head, Origin
+from bigbird_jax.attention.partial import merge
+from bigbird_jax.attention.problem import KEEP_PICKS, BlockList, Problem, keep_picks
+from bigbird_jax.attention.selectors import Selection, Selector, published
 
-# Values with this name are kept for the backward pass, which therefore never selects again.
-PICKS = "picks"
-KEEP_PICKS = jax.checkpoint_policies.save_only_these_names(PICKS)
+__all__ = ["KEEP_PICKS", "Picking", "attend_pattern", "head_keys"]
 
 
-def attend_sparse(
-    selector: Selector | BayesSelector, head: Head, remainder: bool, fused: str | None
+class Picking(NamedTuple):
+    """How the extra blocks are picked."""
+
+    pattern: BlockPattern
+    selector: Selector
+    key: Array
+    layer: Array
+    prefill: bool
+    """Whether causal picks may read later tokens."""
+
+
+def attend_pattern(
+    backend: Portable, problem: Problem, picking: Picking, remainder: bool, masked: bool
 ) -> tuple[Array, Array]:
-    """The output, [N * block_size, D], and the picks, [N, num_extra]."""
-    graph, block_N = head.graph, jnp.arange(len(head.mask), dtype=jnp.int32)
-    inputs = {name: getattr(head, name) for name in ("q", "k", "v", "bias")}
-    constant = dataclasses.replace(head, **jax.lax.stop_gradient(inputs))
-    found = None
-    if not head.pattern.num_extra:
-        picks_NxM = jnp.zeros((len(block_N), 0), jnp.int32)
-    elif isinstance(selector, BayesSelector):
-        found = search(selector, constant)
-        picks_NxM = found.picks_NxM
-    else:
-        picks_NxM = _select(selector, constant)
-    picks_NxM = checkpoint_name(picks_NxM, PICKS)
+    """The output, [B, L, H, D], and the picks, [B, H, N, num_extra].
 
-    extra_NxM = picks_NxM[:, :0] if selector is selectors.none else picks_NxM
-    columns_NxM = jnp.concatenate([graph.fixed_NxM, extra_NxM], axis=1)
-    if remainder:
-        rest = attend_remainder(head, picks_NxM)
-        output_NxTxD = merge(rows.partial(head, block_N, columns_NxM), rest).output()
-    else:
-        output_NxTxD = rows.output(head, block_N, columns_NxM, fused)
-    global_MxTxD = rows.output(head, graph.global_M, None, fused)
-    if found and not fused:
-        # The search has attended already, so the lines above serve only for their derivative.
-        attended = merge(found.rows, rest) if remainder else found.rows
-        output_NxTxD = _known(attended.output(), output_NxTxD)
-        global_MxTxD = _known(found.global_rows.output(), global_MxTxD)
-    output_NxTxD = output_NxTxD.at[graph.global_M].set(
-        global_MxTxD, mode="drop", wrap_negative_indices=False, unique_indices=True
+    `problem` is the dense problem. `masked` says whether the caller gave a mask.
+    """
+    pattern, real_BxL = picking.pattern, problem.key_mask_BxS
+    if problem.pairs is not None:
+        real_BxL |= problem.query_mask_BxT
+    problem = dataclasses.replace(problem, query_mask_BxT=real_BxL, key_mask_BxS=real_BxL)
+    in_blocks = dataclasses.replace(problem, block_size=pattern.block_size)
+    shape = len(real_BxL), problem.num_heads, in_blocks.num_blocks, pattern.num_extra
+
+    def dense() -> tuple[Array, Array]:
+        return backend.output(problem, None, None), jnp.full(shape, -1, jnp.int32)
+
+    def sparse(problem: Problem, extent_BxL: Array) -> tuple[Array, Array]:
+        output, picks = _attend_sparse(backend, problem, picking, extent_BxL, remainder)
+        return output, picks.reshape(shape)
+
+    if pattern.connects_everything(in_blocks.num_blocks, problem.causal):
+        # Nothing is left to pick, but a faulty selector should fail on a short document too.
+        jax.eval_shape(sparse, in_blocks, real_BxL)
+        return dense()
+    if (extent_L := published.extent(picking.selector, real_BxL)) is not None:
+        extent_BxL = jnp.broadcast_to(extent_L, real_BxL.shape)
+        is_short = extent_L.sum() <= published.longest_dense(pattern)
+        return jax.lax.cond(is_short, dense, lambda: sparse(in_blocks, extent_BxL))
+    if not masked:
+        return sparse(in_blocks, real_BxL)
+    # Blocks are counted from a document's first token, so that left padding changes nothing.
+    start_B = real_BxL.argmax(1).astype(jnp.int32)
+    in_blocks = dataclasses.replace(in_blocks, start_B=start_B)
+    output, picks = sparse(in_blocks, in_blocks.from_start(real_BxL))
+    return output, jax.vmap(_renumber)(picks, start_B // pattern.block_size)
+
+
+def _renumber(picks_HxNxM: Array, first_block: Array) -> Array:
+    """Picks that count from a document's first block, as they count in the padded array."""
+    return jnp.roll(jnp.where(picks_HxNxM < 0, -1, picks_HxNxM + first_block), first_block, axis=1)
+
+
+def _attend_sparse(
+    backend: Portable, problem: Problem, picking: Picking, extent_BxL: Array, remainder: bool
+) -> tuple[Array, Array]:
+    """The output, [B, L, H, D], and the picks, [P, N, num_extra].
+
+    The graph is laid over the tokens in `extent_BxL`.
+    """
+    real_BxN = jax.vmap(lambda x: to_blocks(x, problem.block_size).any(1))(extent_BxL)
+    graphs = jax.vmap(lambda real_N: build_graph(picking.pattern, real_N, problem.causal))(real_BxN)
+    picks_PxNxM, known = _select(backend, jax.lax.stop_gradient(problem), picking, graphs)
+    picks_PxNxM = keep_picks(picks_PxNxM)
+
+    fixed_PxNxM = graphs.fixed_NxM.repeat(problem.num_heads, axis=0)
+    extra_PxNxM = picks_PxNxM[:, :, :0] if picking.selector is selectors.none else picks_PxNxM
+    blocks = BlockList(jnp.concatenate([fixed_PxNxM, extra_PxNxM], axis=2), graphs.global_rows_G)
+    if not remainder:
+        return backend.output(problem, blocks, known), picks_PxNxM
+    whole = merge(
+        backend.partial(problem, blocks, known), backend.remainder(problem, graphs, picks_PxNxM)
     )
-    return jax.lax.collapse(output_NxTxD, 0, 2), picks_NxM
+    return problem.to_tokens(jax.lax.collapse(whole.output(), 1, 3)), picks_PxNxM
 
 
-def _select(selector: Selector, head: Head) -> Array:
-    """[N, num_extra]: the selector's picks, without those that break the graph's rules."""
-    shape = (len(head.mask), head.pattern.num_extra)
-    picks_NxM = jnp.asarray(selector(head))
-    if published.breaks_rules(selector):
-        return picks_NxM
+def _select(backend: Portable, problem: Problem, picking: Picking, graphs: Graph) -> Selection:
+    """Every head's selection, stacked along P. `graphs` has a leading axis for the documents."""
+    if not picking.pattern.num_extra:
+        num_heads = len(problem.q) * problem.num_heads
+        return Selection(jnp.zeros((num_heads, problem.num_blocks, 0), jnp.int32), None)
+    keys_H = head_keys(picking.key, picking.layer, problem.num_heads)
+
+    def pick(origin: Origin, graph: Graph) -> Selection:
+        index = origin.number % problem.num_heads
+        head = Head(
+            **vars(origin.blocks),
+            pattern=picking.pattern,
+            graph=graph,
+            layer=picking.layer,
+            index=index,
+            key=keys_H[index],
+            mixer=problem.mixer,
+            origin=origin,
+        )
+        return _checked(picking.selector, head)
+
+    def one_head(number: Array, tokens: Tokens) -> Selection:
+        origin = Origin(backend, problem, number, tokens.in_blocks(problem.block_size))
+        graph = jax.tree.map(lambda x: x[number // problem.num_heads], graphs)
+        if not problem.causal or picking.prefill or picking.selector in selectors.POSITIONAL:
+            return pick(origin, graph)
+
+        def pick_from_the_past(row: Array) -> Array:
+            real_N = graph.real_N & (jnp.arange(problem.num_blocks) <= row)
+            past = build_graph(picking.pattern, real_N, causal=True)
+            return pick(_up_to_first_token(origin, row), past).picks_NxM[row]
+
+        return Selection(jax.lax.map(pick_from_the_past, jnp.arange(problem.num_blocks)), None)
+
+    import os
+    return problem.map_heads(one_head, together=bool(os.environ.get("TOGETHER")))
+
+
+def head_keys(key: Array, layer: Array, num_heads: int) -> Array:
+    """A random key for each head of a layer."""
+    layer_key = jax.random.fold_in(key, layer)
+    return jax.vmap(jax.random.fold_in, (None, 0))(layer_key, jnp.arange(num_heads))
+
+
+def _checked(selector: Selector, head: Head) -> Selection:
+    """The selector's picks, without those that break the graph's rules."""
+    found = selector(head)
+    if isinstance(found, Selection):
+        return found
+    picks_NxM, shape = jnp.asarray(found), (len(head.mask), head.pattern.num_extra)
     if picks_NxM.shape != shape or not jnp.issubdtype(picks_NxM.dtype, jnp.integer):
         raise ValueError(
             f"A selector must return integers of shape [blocks, num_extra] = {shape}, not "
             f"{picks_NxM.dtype} of shape {picks_NxM.shape}. head.best(scores) makes them."
         )
-    return valid_picks(picks_NxM, head.graph.open_NxN)
+    if published.breaks_rules(selector):
+        return Selection(picks_NxM, None)
+    return Selection(valid_picks(picks_NxM, head.graph.open_NxN), None)
 
 
-@jax.custom_jvp
-def _known(value: Array, twin: Array) -> Array:
-    """`value`, with the derivative of `twin`, which equals it and so is never computed."""
-    return value
+def _up_to_first_token(origin: Origin, row: Array) -> Origin:
+    """The head as it was when the first real token of this block arrived.
 
-
-@_known.defjvp
-def _known_jvp(inputs: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
-    return _known(*inputs), tangents[1]
+    All of a block's queries share its picks, so the picks may depend on no later token than that.
+    """
+    blocks, problem = origin.blocks, origin.problem
+    last = row * problem.block_size + blocks.mask[row].argmax()
+    mask_NxT = blocks.mask & (jnp.arange(blocks.mask.size).reshape(blocks.mask.shape) <= last)
+    q, k, v = (jnp.where(mask_NxT[:, :, None], x, 0) for x in (blocks.q, blocks.k, blocks.v))
+    start_Bx1 = 0 if problem.start_B is None else problem.start_B[:, None]
+    mask_BxL = problem.key_mask_BxS & (jnp.arange(problem.k.shape[1]) <= start_Bx1 + last)
+    return origin._replace(
+        problem=dataclasses.replace(problem, query_mask_BxT=mask_BxL, key_mask_BxS=mask_BxL),
+        blocks=dataclasses.replace(blocks, q=q, k=k, v=v, mask=mask_NxT),
+    )

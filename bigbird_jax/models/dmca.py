@@ -11,7 +11,7 @@ from flax import nnx
 from jax import Array
 
 from bigbird_jax.attention import compressed
-from bigbird_jax.attention.head import to_blocks
+from bigbird_jax.attention.blocks import to_blocks
 from bigbird_jax.config import Architecture
 from bigbird_jax.config.schema import DmcaConfig
 from bigbird_jax.models.experts import Experts, imbalance

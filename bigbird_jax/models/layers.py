@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from bigbird_jax.attention import BayesSelector, BlockPattern, attend
+from bigbird_jax.attention import BayesSelector, BlockPattern, FactorisedBias, RelativeBias, attend
 from bigbird_jax.attention.api import attention_path
 from bigbird_jax.attention.bias import Bias
 from bigbird_jax.attention.cached import Memory, Past, attend_memory, attend_past
@@ -61,7 +61,15 @@ class Side:
         """How its attention is computed on the default device."""
         a = self.attention
         return attention_path(
-            self.precision, head_dim, self.pattern, self.selector, a.mixer, a.remainder, a.fused
+            self.precision,
+            head_dim,
+            pattern=self.pattern,
+            selector=self.selector,
+            mixer=a.mixer,
+            remainder=a.remainder,
+            fused=a.fused,
+            bias=FactorisedBias if self.aft_form in ("full", "local") else RelativeBias,
+            causal=self.causal,
         )
 
 

@@ -12,7 +12,7 @@ from jax import Array
 
 from bigbird_jax.attention.bias import Bias
 from bigbird_jax.attention.cached import Past, empty_past
-from bigbird_jax.attention.sparse import KEEP_PICKS
+from bigbird_jax.attention.problem import KEEP_PICKS
 from bigbird_jax.config import Architecture, AttentionConfig
 from bigbird_jax.models.layers import NO_DROPOUT, Dropout, Layer, Side, Trace, norm
 from bigbird_jax.models.linear import by_rows, prepare_kernels, wide_product

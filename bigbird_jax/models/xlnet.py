@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from bigbird_jax.attention.kernel import softmax_attention
+from bigbird_jax.attention.mixers.softmax_kernel import softmax_attention
 from bigbird_jax.config import Architecture
 from bigbird_jax.config.schema import XLNetConfig
 from bigbird_jax.models.layers import NO_DROPOUT, Dropout, FeedForward, Projections, Residual

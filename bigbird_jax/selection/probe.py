@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from bigbird_jax.attention import BlockPattern, Head, attend
-from bigbird_jax.attention.api import find_mixer, head_keys, query_scale
+from bigbird_jax.attention.api import find_mixer, query_scale
+from bigbird_jax.attention.sparse import head_keys
 from bigbird_jax.attention.bias import Bias, NoBias
 from bigbird_jax.config import AttentionConfig
 from bigbird_jax.data.batches import Batch
@@ -106,6 +107,7 @@ def _attend(spec: ModelSpec, inputs: LayerInputs) -> tuple[Array, Array]:
         key=jax.random.key(spec.seed),
         layer=inputs.layer,
         remainder=spec.attention.remainder,
+        fused=spec.attention.fused,
     )
     return output, picks[0]
 

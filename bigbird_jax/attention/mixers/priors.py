@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bigbird_jax.attention.head import Head
-from bigbird_jax.attention.mixers import EMPTY, Partial, aft, stable_exp
+from bigbird_jax.attention.blocks import Blocks
+from bigbird_jax.attention.partial import EMPTY, stable_exp
 from bigbird_jax.attention.products import matmul
 
 # Shares too small to matter count as this, so that they do not dominate the regression.
@@ -25,13 +25,19 @@ class Prior(NamedTuple):
     """(rows_R, columns_RxM) -> the mean and the features at those cells."""
 
 
-def prior_for(head: Head, fixed: Partial) -> Prior:
-    """The mixer's prior, given each row's attention over its window and global blocks."""
-    return aft_prior(head, fixed.log_weight()) if head.mixer is aft else softmax_prior(head)
+class LogitMoments(NamedTuple):
+    """Statistics of the logits q . k, with the keys centred over the document, and no bias."""
+
+    mean_NxN: Array
+    mean_square_NxN: Array
+    appeal_N: Array
+    """Each block's mean logit for the document's mean query."""
+    peak_N: Array
+    """How far the log of its mean weight for that query lies above its appeal."""
 
 
-def softmax_prior(head: Head) -> Prior:
-    """The mean of a cell's logits plus their standard deviation, from the blocks' moments."""
+def logit_moments(head: Blocks) -> LogitMoments:
+    """From each block's first two moments, without computing a single logit."""
     count_N = jnp.maximum(head.mask.sum(1), 1)
     q_NxD, k_NxD = (x.sum(1) / count_N[:, None] for x in (head.q, head.k))
     tokens = jnp.maximum(head.mask.sum(), 1)
@@ -45,12 +51,18 @@ def softmax_prior(head: Head) -> Prior:
     )
     score_NxN = q_NxD @ k_NxD.T
     square_NxN = q_diagonal @ k_diagonal.T + 2 * (q_above @ k_above.T)
-    bias_NxN = head.pooled_bias()
 
     # Moments miss a lone key that every query seeks. The typical query finds it.
     weight_NxS, top_Nx1 = stable_exp((k_NxSxD * typical_q_D).sum(2), head.mask, axis=1)
     appeal_N = (k_NxD * typical_q_D).sum(1)
     peak_N = jnp.log(weight_NxS.sum(1) / count_N) + top_Nx1[:, 0] - appeal_N
+    return LogitMoments(score_NxN, square_NxN, appeal_N, peak_N)
+
+
+def softmax_prior(head: Blocks, moments: LogitMoments) -> Prior:
+    """The mean of a cell's logits plus their standard deviation."""
+    score_NxN, square_NxN, appeal_N, peak_N = moments
+    count_N, bias_NxN = jnp.maximum(head.mask.sum(1), 1), head.pooled_bias()
     # A cell of one logit has no spread, and standardising would make a signal of its rounding.
     has_spread = head.mask.shape[1] > 1
     peak_N = peak_N if has_spread else jnp.zeros_like(peak_N)
@@ -70,7 +82,7 @@ def softmax_prior(head: Head) -> Prior:
     return Prior(terms(score_NxN, square_NxN, bias_NxN, count_N)[0], at)
 
 
-def aft_prior(head: Head, fixed_NxTxD: Array) -> Prior:
+def aft_prior(head: Blocks, fixed_NxTxD: Array) -> Prior:
     """A block's share of AFT's normaliser, from its log-sum-exp of K and its mean bias.
 
     `fixed_NxTxD` is the log of the normaliser over each row's window and global blocks.

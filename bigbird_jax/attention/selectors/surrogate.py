@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array
 
-from bigbird_jax.attention import gp
-from bigbird_jax.attention.priors import Prior
+from bigbird_jax.attention.mixers.priors import Prior
+from bigbird_jax.attention.selectors import gp
 
 
 class Cells(NamedTuple):

@@ -13,13 +13,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bigbird_jax.attention import gp, rows
-from bigbird_jax.attention.graph import best_blocks
+from bigbird_jax.attention.backends.portable import Observation, set_rows
+from bigbird_jax.attention.graph import per_cell
 from bigbird_jax.attention.head import Head
-from bigbird_jax.attention.mixers import Partial, Weight, merge
-from bigbird_jax.attention.priors import SMALLEST_SHARE, prior_for
-from bigbird_jax.attention.selectors import per_cell
-from bigbird_jax.attention.surrogate import Belief, Features, Observed, believe
+from bigbird_jax.attention.mixers import block_mixer
+from bigbird_jax.attention.mixers.priors import SMALLEST_SHARE
+from bigbird_jax.attention.partial import Partial, Weight, merge
+from bigbird_jax.attention.selectors import gp
+from bigbird_jax.attention.selectors.simple import Selection
+from bigbird_jax.attention.selectors.surrogate import Belief, Features, Observed, believe
 
 ACQUISITIONS = ("ucb", "ei", "thompson", "mean")
 
@@ -46,6 +48,10 @@ class BayesSelector:
             if not getattr(self, name) > 0:
                 raise ValueError(f"{name} must be positive, not {getattr(self, name)}.")
 
+    def __call__(self, head: Head) -> Selection:
+        found = search(self, head)
+        return Selection(found.picks_NxM, found.attended)
+
     def acquire(
         self,
         mean_NxN: Array,
@@ -70,9 +76,8 @@ class Search(NamedTuple):
     """What a search found. Under jit, whatever goes unused is never computed."""
 
     picks_NxM: Array
-    rows: Partial
-    """Each row's attention over its window, the global blocks and its picks."""
-    global_rows: Partial
+    attended: Partial | None
+    """Each row's attention over all that it reads, if the back end computed it on the way."""
     fixed: Weight
     """Each row's weight on its window and the global blocks."""
     shortlist_NxC: Array
@@ -86,30 +91,28 @@ def search(selector: BayesSelector, head: Head) -> Search:
     graph, pattern = head.graph, head.pattern
     block_N = jnp.arange(len(head.mask), dtype=jnp.int32)
     ordinary_N = graph.real_N & ~graph.is_global_N
-    attended, f_NxM = rows.weighed(
-        head, block_N, graph.fixed_NxM, functools.partial(objective, head, None)
-    )
-    fixed = Weight(*attended[1:])
-    f = functools.partial(objective, head, fixed)
-    global_rows, f_MxN = rows.weighed(head, graph.global_M, None, f)
+    backend, global_G = head.backend, graph.global_rows_G
+    observations = [backend.observe(head, block_N, graph.fixed_NxM, None)]
+    fixed = observations[0].weight
+    across = backend.observe(head, global_G, None, fixed)
 
     # The diagonal and the global columns draw attention for reasons that no other cell shares.
     sides = [m for m in range(pattern.num_window) if m != pattern.num_window // 2]
     window_NxM = jnp.where(ordinary_N[:, None], graph.fixed_NxM[:, sides], -1)
-    across_MxN = jnp.where(ordinary_N & (graph.global_M[:, None] >= 0), block_N, -1)
+    across_GxN = jnp.where(ordinary_N & (global_G[:, None] >= 0), block_N, -1)
 
-    features = Features(prior_for(head, attended))
+    features = Features(block_mixer(head.mixer).prior(head, fixed))
     length = min(len(block_N), pattern.num_extra + selector.shortlist)
-    shortlist_NxC = best_blocks(features.prior.mean_NxN, graph.open_NxN, length)
+    shortlist_NxC = backend.best_blocks(features.prior.mean_NxN, graph.open_NxN, length)
     sample = features.at(block_N, jnp.concatenate([shortlist_NxC, window_NxM], axis=1))
     features = features.standardised(sample)
     candidates = features.at(block_N, shortlist_NxC)
 
-    def observe(rows_R: Array, columns_RxM: Array, f_RxM: Array) -> Observed:
-        return Observed(features.at(rows_R, columns_RxM), f_RxM)
+    def observed(rows_R: Array, columns_RxM: Array, share_RxM: Array) -> Observed:
+        return Observed(features.at(rows_R, columns_RxM), objective(share_RxM))
 
-    seen = observe(block_N, window_NxM, f_NxM[:, sides])
-    seen_across = observe(graph.global_M, across_MxN, f_MxN)
+    seen = observed(block_N, window_NxM, observations[0].share_RxM[:, sides])
+    seen_across = observed(global_G, across_GxN, across.share_RxM)
 
     kernel = gp.Kernel(selector.weight_variance, selector.column_variance, selector.noise_variance)
     open_NxC, picks, beliefs = shortlist_NxC >= 0, [], []
@@ -119,38 +122,36 @@ def search(selector: BayesSelector, head: Head) -> Search:
         best_Nx1 = seen.f_RxM.max(1, keepdims=True, where=where_NxM, initial=lowest)
         key = jax.random.fold_in(head.key, turn)
         worth_NxC = selector.acquire(*beliefs[-1].predict(candidates), best_Nx1, key, shortlist_NxC)
-        places_NxM = best_blocks(worth_NxC, open_NxC, count)
+        places_NxM = backend.best_blocks(worth_NxC, open_NxC, count)
         open_NxC &= (places_NxM[:, :, None] != jnp.arange(length)).all(1)
         picks_NxM = jnp.where(places_NxM >= 0, shortlist_NxC[block_N[:, None], places_NxM], -1)
         picks.append(picks_NxM)
 
-        part, f_NxM = rows.weighed(head, block_N, picks_NxM, f)
-        attended = merge(attended, part)
-        new = observe(block_N, picks_NxM, f_NxM)
+        observations.append(backend.observe(head, block_N, picks_NxM, fixed))
+        new = observed(block_N, picks_NxM, observations[-1].share_RxM)
         seen = jax.tree.map(lambda a, b: jnp.concatenate([a, b], axis=1), seen, new)
-    return Search(
-        jnp.concatenate(picks, axis=1),
-        attended,
-        global_rows,
-        fixed,
-        shortlist_NxC,
-        features,
-        beliefs,
-    )
+    attended = _put_together(observations, global_G, across)
+    return Search(jnp.concatenate(picks, axis=1), attended, fixed, shortlist_NxC, features, beliefs)
 
 
-def objective(
-    head: Head, fixed: Weight | None, rows_R: Array, listed: Partial, cells: Weight
-) -> Array:
-    """[R, M]: f at these cells. With `fixed` None, the listed blocks are the fixed ones."""
-    z = listed[1:] if fixed is None else [x[rows_R] for x in fixed]
-    share_RxMxTxD = cells.beside(Weight(*(x[:, None] for x in z)))
-    return jnp.log(jnp.maximum(rows.token_mean(head, rows_R, share_RxMxTxD), SMALLEST_SHARE))
+def objective(share: Array) -> Array:
+    """f, from a block's share beside its row's window and global blocks."""
+    return jnp.log(jnp.maximum(share, SMALLEST_SHARE))
 
 
 def share_out(total: int, rounds: int) -> list[int]:
     """How many blocks each round picks."""
     return [len(range(turn, total, rounds)) for turn in range(min(rounds, total))]
+
+
+def _put_together(
+    observations: list[Observation], global_G: Array, across: Observation
+) -> Partial | None:
+    """Each row's attention over all the blocks that were observed for it."""
+    if across.attended is None:
+        return None
+    ordinary = functools.reduce(merge, [x.attended for x in observations if x.attended])
+    return jax.tree.map(lambda x, y: set_rows(x, global_G, y), ordinary, across.attended)
 
 
 def _log_improvement(z: Array) -> Array:

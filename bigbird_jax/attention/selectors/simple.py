@@ -2,31 +2,27 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from bigbird_jax.attention import rows
 from bigbird_jax.attention.head import Head
-from bigbird_jax.attention.mixers import aft
-from bigbird_jax.attention.priors import prior_for
+from bigbird_jax.attention.mixers import block_mixer
+from bigbird_jax.attention.partial import Partial
+
+
+class Selection(NamedTuple):
+    """What a selector returns if it attends while it picks. Its picks must keep the rules."""
+
+    picks_NxM: Array
+    attended: Partial | None
+    """Each row's attention over all that it reads, which then need not be computed again."""
+
 
 # Returns integer picks of shape [N, num_extra]. Picks that break the graph's rules are ignored.
-Selector = Callable[[Head], Array]
-
-
-def per_cell(
-    draw: Callable[[Array], Array], key: Array, num_blocks: int, columns_NxM: Array | None = None
-) -> Array:
-    """Draws for all cells, or the listed ones, that depend only on (key, i, j), not on padding."""
-
-    def cell(i: Array, j: Array) -> Array:
-        return draw(jax.random.fold_in(key, (i << 16) + j.astype(jnp.uint32)))
-
-    block_N = jnp.arange(num_blocks, dtype=jnp.uint32)
-    columns_NxM = jnp.tile(block_N, (num_blocks, 1)) if columns_NxM is None else columns_NxM
-    return jax.vmap(jax.vmap(cell, (None, 0)))(block_N, columns_NxM)
+Selector = Callable[[Head], Array | Selection]
 
 
 def none(head: Head) -> Array:
@@ -36,7 +32,7 @@ def none(head: Head) -> Array:
 
 def random(head: Head) -> Array:
     """BigBird's choice: uniform over the blocks that a row may pick."""
-    return head.best(per_cell(jax.random.uniform, head.key, len(head.mask)))
+    return head.backend.random_blocks(head.key, head.graph.open_NxN, head.pattern.num_extra)
 
 
 def nearest(head: Head) -> Array:
@@ -56,8 +52,9 @@ def quest(head: Head) -> Array:
     Quest picks for one query, so the bound is averaged over the block's queries.
     """
     q_NxTxD, real_NxSx1 = _queries(head), head.mask[:, :, None]
-    # Padding takes the place of the block's first key, which changes no extreme.
-    k_NxSxD = jnp.where(real_NxSx1, head.k, head.k[:, :1])
+    # Padding takes the place of the block's first real key, which changes no extreme.
+    first_Nx1xD = jnp.take_along_axis(head.k, real_NxSx1.argmax(1, keepdims=True), axis=1)
+    k_NxSxD = jnp.where(real_NxSx1, head.k, first_Nx1xD)
     bound_NxN = head.mean(jnp.maximum(q_NxTxD, 0)) @ k_NxSxD.max(1).T
     bound_NxN += head.mean(jnp.minimum(q_NxTxD, 0)) @ k_NxSxD.min(1).T
     return head.best(bound_NxN + head.pooled_bias())
@@ -66,8 +63,9 @@ def quest(head: Head) -> Array:
 def prior(head: Head) -> Array:
     """The Bayesian selector's prior, with no GP."""
     block_N = jnp.arange(len(head.mask))
-    fixed = rows.partial(head, block_N, head.graph.fixed_NxM)
-    return head.best(prior_for(head, fixed).at(block_N, head.everything(block_N))[0])
+    fixed = head.backend.observe(head, block_N, head.graph.fixed_NxM, None).weight
+    expected = block_mixer(head.mixer).prior(head, fixed)
+    return head.best(expected.at(block_N, head.everything(block_N))[0])
 
 
 def oracle(head: Head) -> Array:
@@ -76,5 +74,4 @@ def oracle(head: Head) -> Array:
 
 
 def _queries(head: Head) -> Array:
-    """AFT's Q is a gate. Its logit, averaged over channels, is that of a constant query."""
-    return jnp.full_like(head.q, 1 / head.q.shape[2]) if head.mixer is aft else head.q
+    return block_mixer(head.mixer).ranking_queries(head)

@@ -7,33 +7,32 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bigbird_jax.attention.graph import listed
-from bigbird_jax.attention.head import Head
-from bigbird_jax.attention.mixers import Partial, aft, softmax, stable_exp
+from bigbird_jax.attention.blocks import Blocks, Mix
+from bigbird_jax.attention.partial import Partial, stable_exp
 
 
-def attend_remainder(head: Head, picks_NxM: Array) -> Partial:
-    """[N, T, ...]: each row's attention over the stand-ins of the blocks that it left out."""
-    # Hugging Face's graphs span padded blocks too, which have nothing to stand in for.
-    left_out_NxN = head.graph.open_NxN & ~listed(picks_NxM, len(head.mask)) & head.mask.any(1)
+def attend_stand_ins(
+    mixer: Mix, head: Blocks, left_out_NxN: Array, k_NxD: Array, v_NxD: Array, offset: Array | float
+) -> Partial:
+    """[N, T, ...]: each row over one key and value for each block, with `offset` on its bias."""
+    bias_NxN = head.pooled_bias() + offset
+    over_rows = jax.vmap(mixer, (0, None, None, 0, 0))
+    return over_rows(head.q, k_NxD, v_NxD, bias_NxN[:, None], left_out_NxN[:, None])
 
-    def mix(k_NxD: Array, v_NxD: Array, offset_N: Array | float) -> Partial:
-        bias_NxN = head.pooled_bias() + offset_N
-        over_rows = jax.vmap(head.mixer, (0, None, None, 0, 0))
-        return over_rows(head.q, k_NxD, v_NxD, bias_NxN[:, None], left_out_NxN[:, None])
 
-    if head.mixer is aft:
-        # AFT weighs a block's keys alike for every query, so this is exact where w is constant.
-        share_NxSxD, lse_NxD = _shares(head, head.k)
-        return mix(lse_NxD, (share_NxSxD * head.v).sum(1), 0.0)
-    if head.mixer is not softmax:
-        return mix(head.mean(head.k), head.mean(head.v), jnp.log(jnp.maximum(head.mask.sum(1), 1)))
+def aft_remainder(aft: Mix, head: Blocks, left_out_NxN: Array) -> Partial:
+    """AFT weighs a block's keys alike for every query, so this is exact where w is constant."""
+    share_NxSxD, lse_NxD = _shares(head, head.k)
+    return attend_stand_ins(aft, head, left_out_NxN, lse_NxD, (share_NxSxD * head.v).sum(1), 0.0)
 
-    # A block's attention, expanded around the document's mean query, for which it is exact.
+
+def softmax_remainder(softmax: Mix, head: Blocks, left_out_NxN: Array) -> Partial:
+    """A block's attention, expanded around the document's mean query, for which it is exact."""
     typical_D = head.q.sum((0, 1)) / jnp.maximum(head.mask.sum(), 1)
     share_NxSx1, lse_Nx1 = _shares(head, (head.k * typical_D).sum(2, keepdims=True))
     k_NxD, v_NxD = ((share_NxSx1 * x).sum(1) for x in (head.k, head.v))
-    rest = mix(k_NxD, v_NxD, lse_Nx1[:, 0] - (k_NxD * typical_D).sum(1))
+    offset_N = lse_Nx1[:, 0] - (k_NxD * typical_D).sum(1)
+    rest = attend_stand_ins(softmax, head, left_out_NxN, k_NxD, v_NxD, offset_N)
 
     # The next terms need covariances within a block, and take their mean over the blocks.
     spread_NxSxD = share_NxSx1 * (head.k - k_NxD[:, None]) / jnp.maximum(head.mask.any(1).sum(), 1)
@@ -51,7 +50,7 @@ def attend_remainder(head: Head, picks_NxM: Array) -> Partial:
     )
 
 
-def _shares(head: Head, logits_NxSxD: Array) -> tuple[Array, Array]:
+def _shares(head: Blocks, logits_NxSxD: Array) -> tuple[Array, Array]:
     """The softmax over each block's real keys, and its log-sum-exp; 0 for an empty block."""
     weight_NxSxD, top_Nx1xD = stable_exp(logits_NxSxD, head.mask[:, :, None], axis=1)
     total_Nx1xD = weight_NxSxD.sum(1, keepdims=True)

@@ -1,6 +1,6 @@
-"""cuDNN's fused attention as a form of `kernel.softmax_attention`, and the check that admits it.
+"""The back end that gathers blocks as the portable one does, and hands them to cuDNN on a GPU.
 
-A bias of one row must hide only a run of last keys, and is passed as their number.
+A bias of one row only hides keys. cuDNN is given the visible ones first, and their number.
 """
 
 import concurrent.futures
@@ -17,6 +17,11 @@ from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
 from bigbird_jax.attention import reference
+from bigbird_jax.attention.backends.portable import Call, Portable
+from bigbird_jax.attention.derivatives import Kernel
+from bigbird_jax.attention.mixers import block_mixer
+from bigbird_jax.attention.mixers.softmax_kernel import as_kernel
+from bigbird_jax.attention.problem import Problem
 
 # cuDNN refuses some lengths, and takes every multiple of this.
 ALIGNMENT = 16
@@ -26,6 +31,25 @@ MOST_PROBLEMS = 2**15
 TOLERANCE = 0.05
 # The bias of a hidden key. These are JAX's own: cuDNN errs when it subtracts two larger ones.
 HIDDEN = {"bfloat16": -(2.0**41), "float16": -(2.0**15)}
+
+
+class Cudnn(Portable):
+    """Softmax of 16-bit inputs. A selector's own attention stays portable."""
+
+    name = "cudnn"
+    priority = 1
+
+    def supports(self, call: Call) -> bool:
+        suits = block_mixer(call.mixer).is_softmax_of_logits
+        suits &= not call.remainder and not call.repeats_blocks
+        suits &= call.pattern is None or call.pattern.block_size > 1
+        return suits and usable(call.precision, call.head_dim)
+
+    def fused_softmax(self, problem: Problem) -> Kernel:
+        return as_kernel(forward(problem.precision), backward(problem.precision))
+
+
+BACKENDS = (Cudnn(),)
 
 
 def usable(dtype: DTypeLike, head_dim: int) -> bool:
@@ -49,6 +73,10 @@ def _attend(dtype: str, q_GxTxD: Array, k_GxSxD: Array, v_GxSxD: Array, bias: Ar
     def aligned(x: Array) -> Array:
         return jnp.pad(x.astype(dtype), ((0, 0), (0, -x.shape[1] % ALIGNMENT), (0, 0)))
 
+    sees_any = (bias > -jnp.inf).any(2, keepdims=True)
+    if bias.shape[1] == 1:
+        order_GxSx1 = jnp.argsort(bias[:, 0] == -jnp.inf, axis=1, stable=True)[:, :, None]
+        k_GxSxD, v_GxSxD = (jnp.take_along_axis(x, order_GxSx1, 1) for x in (k_GxSxD, v_GxSxD))
     q, k, v = map(aligned, (q_GxTxD, k_GxSxD, v_GxSxD))
     fused = functools.partial(jax.nn.dot_product_attention, scale=1, implementation="cudnn")
     if bias.shape[1] == 1:
@@ -67,7 +95,7 @@ def _attend(dtype: str, q_GxTxD: Array, k_GxSxD: Array, v_GxSxD: Array, bias: Ar
         padding = (0, 0), (0, q.shape[1] - bias.shape[1]), (0, k.shape[1] - bias.shape[2])
         bias = jnp.maximum(jnp.pad(bias, padding, constant_values=hidden), hidden).astype(dtype)
         output = fused(*(x.swapaxes(0, 1)[None] for x in (q, k, v)), bias[None])[0].swapaxes(0, 1)
-    return output[:, : q_GxTxD.shape[1]].astype(q_GxTxD.dtype)
+    return jnp.where(sees_any, output[:, : q_GxTxD.shape[1]], 0).astype(q_GxTxD.dtype)
 
 
 def _stacked(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,169 @@
+"""The back end for CPUs: our C++ kernels, in csrc/, which read q, k and v where they lie."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bigbird_jax.attention import rows
+from bigbird_jax.attention.backends.native import library, operands
+from bigbird_jax.attention.backends.native.operands import floats, nothing
+from bigbird_jax.attention.backends.native.passes import Passes
+from bigbird_jax.attention.backends.portable import (
+    Call,
+    Observation,
+    Portable,
+    left_out_blocks,
+)
+from bigbird_jax.attention.bias import NoBias, RelativeBias
+from bigbird_jax.attention.blocks import Tokens
+from bigbird_jax.attention.derivatives import with_derivatives_of
+from bigbird_jax.attention.graph import Graph
+from bigbird_jax.attention.mixers import aft, aft_blocks, priors, softmax
+from bigbird_jax.attention.partial import Partial, Weight
+from bigbird_jax.attention.problem import BlockList, Problem
+
+if TYPE_CHECKING:
+    from bigbird_jax.attention.head import Head
+
+
+class Native(Portable):
+    """What the kernels of both mixers share. 16-bit inputs are widened to float32."""
+
+    name = "native"
+    priority = 1
+
+    def supports(self, call: Call) -> bool:
+        suits = call.precision in ("float32", "bfloat16", "float16")
+        suits &= call.bias in (NoBias, RelativeBias) and jax.default_backend() == "cpu"
+        return suits and library.instruction_set() is not None
+
+    def output(self, problem: Problem, blocks: BlockList | None, known: Partial | None) -> Array:
+        return self.run(problem, blocks, known, mergeable=False)
+
+    def partial(self, problem: Problem, blocks: BlockList, known: Partial | None) -> Partial:
+        output, log_weight = self.run(problem, blocks, known, mergeable=True)
+        return Partial(output, jnp.ones_like(log_weight), log_weight)
+
+    def run(
+        self, problem: Problem, blocks: BlockList | None, known: Partial | None, mergeable: bool
+    ) -> Any:
+        """As `Passes`."""
+        raise NotImplementedError
+
+    def best_blocks(self, score_NxC: Array, open_NxC: Array, count: int) -> Array:
+        score_NxC = jnp.broadcast_to(score_NxC, open_NxC.shape).astype(jnp.float32)
+        picks = jax.ShapeDtypeStruct((len(open_NxC), count), jnp.int32)
+        return library.call("best_blocks", [nothing(), score_NxC, open_NxC], [picks])[0]
+
+    def random_blocks(self, key: Array, open_NxN: Array, count: int) -> Array:
+        # The kernel draws the very numbers that JAX's default generator does, and no others.
+        is_default = jax.random.key_impl(key) == "threefry2x32" and not jax.enable_x64.value
+        if not (is_default and jax.threefry_partitionable.value):
+            return super().random_blocks(key, open_NxN, count)
+        picks = jax.ShapeDtypeStruct((len(open_NxN), count), jnp.int32)
+        return library.call("random_blocks", [jax.random.key_data(key), open_NxN], [picks])[0]
+
+
+class NativeSoftmax(Native):
+    """Softmax over any graph."""
+
+    def supports(self, call: Call) -> bool:
+        return call.mixer is softmax and super().supports(call)
+
+    def run(
+        self, problem: Problem, blocks: BlockList | None, known: Partial | None, mergeable: bool
+    ) -> Any:
+        passes = Passes("softmax", weight_per_channel=False, mergeable=mergeable)
+        return passes(problem, blocks, known)
+
+    def remainder(self, problem: Problem, graphs: Graph, picks_PxNxM: Array) -> Partial:
+        portable = super().remainder
+        inputs, rest = problem.split()
+        return with_derivatives_of(
+            plain=lambda x, given: portable(given[0].join(x), *given[1:]),
+            fast=lambda x, given: _softmax_remainder(given[0].join(x), *given[1:]),
+        )(inputs, (rest, graphs, picks_PxNxM))
+
+    def observe(
+        self, head: "Head", rows_R: Array, columns_RxM: Array | None, fixed: Weight | None
+    ) -> Observation:
+        attended, cells = softmax_cells(head, rows_R, head.or_everything(rows_R, columns_RxM))
+        share_RxM = rows.share(head, fixed, rows_R, attended.weight(), cells)
+        return Observation(share_RxM, attended.weight(), attended)
+
+    def logit_moments(self, head: "Head") -> priors.LogitMoments:
+        (problem, number), n = operands.place_of(head), len(head.mask)
+        outputs = floats(n, n), floats(n, n), floats(n), floats(n)
+        inputs = [*operands.of_problem(problem), number]
+        return priors.LogitMoments(*library.call("logit_moments", inputs, outputs))
+
+
+class NativeAft(Native):
+    """AFT where all of a block's queries see the same keys."""
+
+    def supports(self, call: Call) -> bool:
+        suits = call.mixer is aft and not call.causal and not call.has_pairs
+        return suits and super().supports(call)
+
+    def run(
+        self, problem: Problem, blocks: BlockList | None, known: Partial | None, mergeable: bool
+    ) -> Any:
+        passes = Passes("aft", weight_per_channel=True, mergeable=mergeable)
+        return passes(_with_clipped_bias(problem), blocks, None)
+
+    def observe(
+        self, head: "Head", rows_R: Array, columns_RxM: Array | None, fixed: Weight | None
+    ) -> Observation:
+        # Weights need no values, and picks are mostly far blocks, which cost little to attend
+        # to. So the output is left to the one pass at the end.
+        problem, number = operands.place_of(head)
+        columns_RxM = head.or_everything(rows_R, columns_RxM)
+        inputs = [*operands.of_problem(_with_clipped_bias(problem)), number]
+        inputs += [rows_R.astype(jnp.int32), columns_RxM.astype(jnp.int32)]
+        _, size, head_dim = head.q.shape
+        outputs = floats(len(rows_R), size, head_dim), floats(len(rows_R), 1, head_dim)
+        weight = Weight(*library.call("aft_weight", inputs, outputs))
+        others = weight if fixed is None else [x[rows_R] for x in fixed]
+        (share_RxM,) = library.call("aft_shares", [*inputs, *others], [floats(*columns_RxM.shape)])
+        return Observation(share_RxM, weight, None)
+
+
+BACKENDS = NativeSoftmax(), NativeAft()
+
+
+def softmax_cells(head: "Head", rows_R: Array, columns_RxM: Array) -> tuple[Partial, Weight]:
+    """The rows' attention, [R, T, ...], and each listed block's own weight, [R, M, T, 1].
+
+    The log of that weight is the block's log-sum-exp.
+    """
+    problem, number = operands.place_of(head)
+    (_, size, head_dim), (num_rows, slots) = head.q.shape, columns_RxM.shape
+    of_row, of_cell = floats(num_rows, size, 1), floats(num_rows, slots, size, 1)
+    lists = rows_R.astype(jnp.int32), columns_RxM.astype(jnp.int32)
+    output, total, top, *cells = library.call(
+        "softmax_observe",
+        [*operands.of_problem(problem), number, *lists],
+        [floats(num_rows, size, head_dim), of_row, of_row, of_cell, of_cell],
+    )
+    return Partial(output * total, total, top), Weight(*cells)
+
+
+def _softmax_remainder(problem: Problem, graphs: Graph, picks_PxNxM: Array) -> Partial:
+    def one_head(number: Array, tokens: Tokens, picks_NxM: Array) -> Partial:
+        head = tokens.in_blocks(problem.block_size)
+        left_out = left_out_blocks(head, graphs.open_NxN[number // problem.num_heads], picks_NxM)
+        output, total, top = library.call(
+            "softmax_remainder",
+            [*operands.of_problem(problem), number, left_out, head.pooled_bias().astype("float32")],
+            [floats(*head.q.shape), floats(*head.mask.shape, 1), floats(*head.mask.shape, 1)],
+        )
+        return Partial(output * total, total, top)
+
+    return problem.map_heads(one_head, picks_PxNxM, together=True)
+
+
+def _with_clipped_bias(problem: Problem) -> Problem:
+    return dataclasses.replace(problem, bias=jax.tree.map(aft_blocks.clip_bias, problem.bias))

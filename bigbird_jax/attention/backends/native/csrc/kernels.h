@@ -1,0 +1,47 @@
+// Every kernel, with the inputs that it takes after those of its `Problem`, and its outputs.
+// B batch, H heads, L length, D head size, N blocks, T block size, R rows, M slots.
+#pragma once
+
+#include "call.h"
+
+namespace bigbird {
+
+// (block list) -> output [B, L, H, D], total [B, H, N, T], top [B, H, N, T].
+// A query's log-sum-exp is log(total) + top.
+Plan softmax_forward(const Call& call);
+
+// (block list, output, total, top, the gradient of the output, that of the log-sum-exp or nothing)
+// -> the gradients of q, k, v and the bias.
+Plan softmax_backward(const Call& call);
+
+// Some rows of one head: (head number, rows [R], columns [R, M]) -> output [R, T, D], total [R, T],
+// top [R, T], and each listed block's own total [R, M, T] and top [R, M, T].
+Plan softmax_observe(const Call& call);
+
+// (block list) -> output [B, L, H, D], total [B, H, N, T, D] or nothing, top [B, H, N, D].
+Plan aft_forward(const Call& call);
+
+// As `softmax_backward`.
+Plan aft_backward(const Call& call);
+
+// (head number, rows [R], columns [R, M]) -> total [R, T, D], top [R, D].
+Plan aft_weight(const Call& call);
+
+// (head number, rows [R], columns [R, M], total [R, T, D], top [R, D]) -> each listed block's mean
+// share beside that weight [R, M].
+Plan aft_shares(const Call& call);
+
+// (head number) -> the four arrays of `LogitMoments` in Python.
+Plan logit_moments(const Call& call);
+
+// (head number, which blocks are left out [N, N], pooled bias [N, N]) -> the remainder's
+// output [N, T, D], total [N, T] and top [N, T].
+Plan softmax_remainder(const Call& call);
+
+// With no `Problem`: (key [2], which blocks are open [N, N]) -> picks [N, M].
+Plan random_blocks(const Call& call);
+
+// With no `Problem`: (nothing [0], scores [N, C], which are open [N, C]) -> picks [N, M].
+Plan best_blocks(const Call& call);
+
+}  // namespace bigbird

@@ -1,0 +1,71 @@
+// Small matrices: views, scratch memory, copies and the one product that every kernel uses.
+#pragma once
+
+#include "simd.h"
+
+namespace bigbird {
+
+// Rows of floats, `stride` apart, that someone else owns.
+struct Matrix {
+  float* data = nullptr;
+  Index stride = 0;
+
+  float* operator[](Index row) const { return data + row * stride; }
+  Matrix from(Index row, Index column = 0) const { return {(*this)[row] + column, stride}; }
+};
+
+// A matrix that owns its memory, with rows of whole vectors. Its contents start out undefined.
+class Scratch : public Matrix {
+ public:
+  Scratch(Index rows, Index columns);
+  ~Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  void fill(float value) const;
+
+ private:
+  Index size_;
+};
+
+// A product's left factor. It is read one number at a time, so any two steps will do.
+struct Factor {
+  const float* data;
+  Index row_step, depth_step;
+};
+
+inline Factor plain(Matrix m) { return {m.data, m.stride, 1}; }
+inline Factor transposed(Matrix m) { return {m.data, 1, m.stride}; }
+
+// a is rows x depth and b is depth x columns. b and c must have room for whole vectors.
+struct Sizes {
+  Index rows, depth, columns;
+};
+
+// Rows that will be needed next, which a product asks the cache for as it goes.
+struct Upcoming {
+  Matrix matrix;
+  Index rows = 0, columns = 0;
+};
+
+// c = a b
+void multiply(Factor a, Matrix b, Matrix c, Sizes sizes, Upcoming upcoming = {});
+// c += a b
+void multiply_add(Factor a, Matrix b, Matrix c, Sizes sizes, Upcoming upcoming = {});
+// c = c * old_weight + (a b) * new_weight, with two weights for each column
+void multiply_blend(Factor a, Matrix b, Matrix c, Sizes sizes, const float* old_weight,
+                    const float* new_weight, Upcoming upcoming = {});
+
+// Copies `from`, times `scale`, with 0 in the rows that `mask` hides and in the last vector's rest.
+void copy_rows(Matrix from, const bool* mask, Index rows, Index columns, float scale, Matrix to);
+
+// The reverse: writes only the rows x columns numbers of `to`. With `scales`, row r is multiplied
+// by scales[r], and is 0 where that is 0.
+void store_rows(Matrix from, const float* scales, Index rows, Index columns, Matrix to);
+
+// From scratch to scratch. `to` needs padded(columns) rows, and gets 0 in its last vector's rest.
+void transpose(Matrix from, Index rows, Index columns, Matrix to);
+
+void zero_rows(Matrix matrix, Index rows, Index columns);
+
+}  // namespace bigbird

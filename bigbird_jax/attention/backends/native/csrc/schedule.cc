@@ -1,0 +1,157 @@
+#include "schedule.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <thread>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+namespace bigbird {
+namespace {
+
+// Treats subnormal numbers as 0, as XLA does. They are slow, and every thread must round alike.
+class FlushSubnormals {
+ public:
+  FlushSubnormals() : saved_(read()) { write(saved_ | kBits); }
+  ~FlushSubnormals() { write(saved_); }
+
+ private:
+#if defined(__x86_64__)
+  static constexpr uint64_t kBits = 0x8040;
+  static uint64_t read() { return _mm_getcsr(); }
+  static void write(uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
+#elif defined(__aarch64__)
+  static constexpr uint64_t kBits = 1 << 24;
+  static uint64_t read() {
+    uint64_t mode;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }
+  static void write(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+  static constexpr uint64_t kBits = 0;
+  static uint64_t read() { return 0; }
+  static void write(uint64_t) {}
+#endif
+  uint64_t saved_;
+};
+
+// Takes the axes of `jax.vmap` off, one by one. An axis of size 1 is shared by all the calls.
+void split_batch(const Call& call, std::vector<Call>& calls) {
+  if (call.inputs[0].shape.size() == 1) return calls.push_back(call);
+  for (Index i = 0; i < call.outputs[0].shape[0]; ++i) {
+    Call one = call;
+    for (auto* arrays : {&one.inputs, &one.outputs}) {
+      for (Array& array : *arrays) {
+        bool shared = array.shape[0] == 1;
+        array.shape.erase(array.shape.begin());
+        if (!shared) array.data += i * array.size() * array.item_size;
+      }
+    }
+    split_batch(one, calls);
+  }
+}
+
+// Each call is one task, so its scratch memory stays in one core's cache.
+Plan one_task_each(Kernel kernel, std::vector<Call> calls) {
+  Index count = calls.size();
+  return {{count, [kernel, calls = std::move(calls)](Index i) {
+             Call call = calls[i];
+             call.threads = 1;
+             for (const Phase& phase : kernel(call)) {
+               for (Index task = 0; task < phase.tasks; ++task) phase.run(task);
+             }
+           }}};
+}
+
+// The calls go through their phases together. Their shapes are equal, and so are their plans'.
+Plan side_by_side(Kernel kernel, const std::vector<Call>& calls) {
+  auto plans = std::make_shared<std::vector<Plan>>();
+  for (const Call& call : calls) plans->push_back(kernel(call));
+  Plan joint;
+  for (const Phase& phase : plans->front()) {
+    joint.push_back({phase.tasks * Index(calls.size()),
+                     [plans, p = joint.size(), each = phase.tasks](Index task) {
+                       (*plans)[task / each][p].run(task % each);
+                     }});
+  }
+  return joint;
+}
+
+Plan plan_batch(Kernel kernel, const Call& call) {
+  std::vector<Call> calls;
+  split_batch(call, calls);
+  if (utilisation(calls.size(), call.threads) > 0.85) return one_task_each(kernel, calls);
+  return side_by_side(kernel, calls);
+}
+
+// A plan's tasks, numbered through all its phases and taken in that order.
+class Job {
+ public:
+  Job(Plan plan, Done done) : plan_(std::move(plan)), done_(std::move(done)), starts_{0} {
+    for (const Phase& phase : plan_) starts_.push_back(starts_.back() + phase.tasks);
+  }
+
+  Index tasks() const { return starts_.back(); }
+
+  // Takes tasks until none is left. Any number of threads may call this, at any time.
+  void work() {
+    FlushSubnormals flush;
+    size_t phase = 0;
+    for (Index task; (task = taken_++) < tasks();) {
+      while (task >= starts_[phase + 1]) ++phase;
+      wait_until_finished(starts_[phase]);
+      try {
+        if (!failed_) plan_[phase].run(task - starts_[phase]);
+      } catch (const std::exception& error) {
+        if (!failed_.exchange(true)) error_ = error.what();
+      }
+      if (++finished_ < tasks()) continue;
+      plan_.clear();
+      done_(error_);
+    }
+  }
+
+ private:
+  // Every earlier task has been taken by a thread that is running, so this cannot deadlock.
+  void wait_until_finished(Index count) const {
+    for (int tries = 0; finished_ < count; ++tries) {
+      if (tries < 1000) {
+        std::this_thread::yield();
+      } else {
+        std::this_thread::sleep_for(std::chrono::microseconds(50));
+      }
+    }
+  }
+
+  Plan plan_;
+  Done done_;
+  std::vector<Index> starts_;  // Each phase's first task, and then the number of tasks.
+  std::atomic<Index> taken_{0}, finished_{0};
+  std::atomic<bool> failed_{false};
+  std::string error_;
+};
+
+}  // namespace
+
+void start(std::string_view kernel, Call call, const Spawn& spawn, const Done& done) {
+  call.threads = std::max<Index>(call.threads, 1);
+  std::shared_ptr<Job> job;
+  try {
+    FlushSubnormals flush;
+    job = std::make_shared<Job>(plan_batch(find_kernel(kernel), call), done);
+  } catch (const std::exception& error) {
+    return done(error.what());
+  }
+  if (!job->tasks()) return done("");
+  for (Index i = 1; i < std::min(call.threads, job->tasks()); ++i) spawn([job] { job->work(); });
+  job->work();
+}
+
+}  // namespace bigbird

@@ -1,0 +1,89 @@
+"""Finds the compiled kernels, compiles them if need be, and calls them from JAX."""
+
+import ctypes
+import fcntl
+import functools
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import jaxlib
+from jax import Array
+
+from bigbird_jax.attention.backends.native import build
+from bigbird_jax.attention.derivatives import vary_alike
+from bigbird_jax.errors import UserError, suggest
+
+# Names the build to use in place of the fastest, or is "none" for the portable path.
+VARIABLE = "BIGBIRD_JAX_KERNELS"
+
+
+@functools.cache
+def instruction_set() -> str | None:
+    """The build that this process uses, or None if there is none to use."""
+    asked = os.environ.get(VARIABLE)
+    if asked == "none":
+        return None
+    try:
+        names = runnable()
+    except (build.BuildError, OSError) as error:
+        # The processes that this one starts then neither try again nor warn again.
+        os.environ[VARIABLE] = "none"
+        warnings.warn(
+            f"Attention takes the slower, portable path, since {error}\n"
+            f"Install GCC or Clang for the native kernels, or set {VARIABLE}=none to hide this.",
+            stacklevel=1,
+        )
+        return None
+    if asked and asked not in names:
+        choices = suggest(asked, [*names, "none"])
+        raise UserError(f"{VARIABLE} is {asked!r}, which this processor has no build for. {choices}")
+    return asked or names[0]
+
+
+def runnable() -> list[str]:
+    """The builds that this processor can run, fastest first."""
+    can_run = _load("baseline").bigbird_can_run
+    can_run.restype = ctypes.c_bool
+    return [name for name in build.instruction_sets() if can_run(name.encode())]
+
+
+def call(
+    kernel: str, inputs: Sequence[Array], outputs: Sequence[jax.ShapeDtypeStruct]
+) -> Sequence[Array]:
+    """Runs one of the kernels in csrc/kernels.h. The result has no derivative."""
+    inputs = vary_alike(jax.lax.stop_gradient(list(inputs)))
+    function = jax.ffi.ffi_call(_target(instruction_set()), outputs, vmap_method="expand_dims")
+    return vary_alike(function(*inputs, kernel=kernel), inputs)
+
+
+@functools.cache
+def _target(name: str) -> str:
+    target = f"bigbird_jax_{name}"
+    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(_load(name).bigbird_kernel))
+    return target
+
+
+@functools.cache
+def _load(name: str) -> ctypes.CDLL:
+    return ctypes.CDLL(str(_folder() / build.library_name(name)))
+
+
+@functools.cache
+def _folder() -> Path:
+    """Where the libraries of today's sources are: installed, or else in the user's cache."""
+    if build.is_built(installed := Path(__file__).parent):
+        return installed
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = cache / "bigbird_jax" / f"jaxlib-{jaxlib.__version__}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not build.is_built(folder):
+            build.check_compiler()
+            print("Compiling the attention kernels, once. It takes a minute.", file=sys.stderr)
+            build.build(folder)
+    return folder

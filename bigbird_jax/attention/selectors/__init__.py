@@ -1,0 +1,48 @@
+"""Selectors: which extra blocks each row reads, beyond its window and the global blocks."""
+
+from bigbird_jax.attention.graph import per_cell
+from bigbird_jax.attention.selectors import published
+from bigbird_jax.attention.selectors.bayes import BayesSelector
+from bigbird_jax.attention.selectors.simple import (
+    Selection,
+    Selector,
+    nearest,
+    none,
+    oracle,
+    pooled,
+    prior,
+    quest,
+    random,
+)
+
+SELECTORS: dict[str, Selector] = {
+    "none": none,
+    "random": random,
+    "table": published.table,
+    "nearest": nearest,
+    "pooled": pooled,
+    "quest": quest,
+    "prior": prior,
+    "bayes": BayesSelector(),
+    "oracle": oracle,
+    "huggingface": published.huggingface,
+    "huggingface_padded": published.huggingface_padded,
+}
+# These read no token, so their picks cannot leak a later one.
+POSITIONAL = (none, random, nearest, published.table)
+
+__all__ = [
+    "POSITIONAL",
+    "SELECTORS",
+    "BayesSelector",
+    "Selection",
+    "Selector",
+    "nearest",
+    "none",
+    "oracle",
+    "per_cell",
+    "pooled",
+    "prior",
+    "quest",
+    "random",
+]
