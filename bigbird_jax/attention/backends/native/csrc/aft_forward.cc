@@ -39,12 +39,13 @@ class Row {
     }
     Scratch line(1, 2 * head_.block_size), keys(head_.block_size, near_.stride);
     near_.fill(0);
+    Upcoming upcoming;
+    upcoming.soon.add(head_.q.from(queries.first), queries.count, head_.dim);
     for (Index column : near_columns_) {
       Span span = head_.key_block(column);
       exponentiate_keys(head_, span, top.data, positions_.boost, keys);
       multiply_add(positions_.between(queries, span, line.data), keys, near_,
-                   {queries.count, span.count, near_.stride},
-                   {head_.q.from(queries.first), queries.count, head_.dim});
+                   {queries.count, span.count, near_.stride}, &upcoming);
     }
   }
 

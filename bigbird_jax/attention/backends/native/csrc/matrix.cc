@@ -57,6 +57,8 @@ constexpr int kTileVectors = 4, kTileSums = 24;
 constexpr int kTileVectors = 2, kTileSums = 12;
 #endif
 
+constexpr Index kStepsPerFetch = 8;
+
 enum class Write { kSet, kAdd, kBlend };
 
 struct Product {
@@ -64,7 +66,7 @@ struct Product {
   Matrix b, c;
   Sizes sizes;
   const float *old_weight, *new_weight;
-  Upcoming upcoming;
+  Upcoming* upcoming;
 };
 
 template <Write kWrite, int kRows, int kVectors>
@@ -73,14 +75,18 @@ template <Write kWrite, int kRows, int kVectors>
   const float* a = p.a.data + row * row_step;
   const float* b = p.b.data + column;
   Vec sums[kRows][kVectors] = {};
-#pragma GCC unroll 2
-  for (Index k = 0, depth = p.sizes.depth; k < depth; ++k) {
+  auto step = [&] {
 #pragma GCC unroll 12
     for (int m = 0; m < kRows; ++m) {
-      Vec x = splat(a[m * row_step + k * depth_step]);
+      Vec x = splat(a[m * row_step]);
 #pragma GCC unroll 4
-      for (int n = 0; n < kVectors; ++n) sums[m][n] += x * load(b + k * b_stride + n * kLanes);
+      for (int n = 0; n < kVectors; ++n) sums[m][n] += x * load(b + n * kLanes);
     }
+    a += depth_step, b += b_stride;
+  };
+  for (Index left = p.sizes.depth; left > 0; left -= kStepsPerFetch) {
+    if (p.upcoming && !p.upcoming->soon.fetch_row()) p.upcoming->later.fetch_row();
+    for (Index k = std::min<Index>(left, kStepsPerFetch); k > 0; --k) step();
   }
   const Matrix c = p.c.from(row, column);
   const float *old_weight = p.old_weight, *new_weight = p.new_weight;
@@ -100,18 +106,10 @@ template <Write kWrite, int kRows, int kVectors>
   }
 }
 
-void prefetch(const Upcoming& upcoming, Index first_row, Index rows) {
-  for (Index row = first_row; row < std::min(first_row + rows, upcoming.rows); ++row) {
-    const float* start = upcoming.matrix[row];
-    for (Index i = 0; i < upcoming.columns; i += 16) __builtin_prefetch(start + i, 0, 2);
-  }
-}
-
 // The rows from `row` on, in the tallest tiles that fit.
 template <Write kWrite, int kRows, int kVectors>
 void down_the_rows(const Product& p, Index row, Index column) {
   for (; row + kRows <= p.sizes.rows; row += kRows) {
-    if (column == 0) prefetch(p.upcoming, row, kRows);
     register_tile<kWrite, kRows, kVectors>(p, row, column);
   }
   if constexpr (kRows > 1) down_the_rows<kWrite, (kRows > 4 ? 4 : 1), kVectors>(p, row, column);
@@ -144,16 +142,16 @@ void Scratch::fill(float value) const {
   for (Index i = 0, size = size_; i < size; i += kLanes) store(to + i, splat(value));
 }
 
-void multiply(Factor a, Matrix b, Matrix c, Sizes sizes, Upcoming upcoming) {
+void multiply(Factor a, Matrix b, Matrix c, Sizes sizes, Upcoming* upcoming) {
   across_the_columns<Write::kSet>({a, b, c, sizes, nullptr, nullptr, upcoming});
 }
 
-void multiply_add(Factor a, Matrix b, Matrix c, Sizes sizes, Upcoming upcoming) {
+void multiply_add(Factor a, Matrix b, Matrix c, Sizes sizes, Upcoming* upcoming) {
   across_the_columns<Write::kAdd>({a, b, c, sizes, nullptr, nullptr, upcoming});
 }
 
 void multiply_blend(Factor a, Matrix b, Matrix c, Sizes sizes, const float* old_weight,
-                    const float* new_weight, Upcoming upcoming) {
+                    const float* new_weight, Upcoming* upcoming) {
   across_the_columns<Write::kBlend>({a, b, c, sizes, old_weight, new_weight, upcoming});
 }
 

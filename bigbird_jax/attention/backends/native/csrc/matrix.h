@@ -42,19 +42,50 @@ struct Sizes {
   Index rows, depth, columns;
 };
 
-// Rows that will be needed next, which a product asks the cache for as it goes.
+// Rows that will be needed, first come first served.
+class RowQueue {
+ public:
+  // Rows that do not fit in the queue are dropped.
+  void add(Matrix matrix, Index rows, Index columns) {
+    if (rows > 0 && added_ - fetched_ < kRoom) queue_[added_++ % kRoom] = {matrix, rows, columns};
+  }
+
+  // Asks the cache for one row. Returns whether there was one.
+  bool fetch_row() {
+    if (fetched_ == added_) return false;
+    Rows& first = queue_[fetched_ % kRoom];
+    for (Index i = 0; i < first.columns; i += 16) __builtin_prefetch(first.matrix.data + i);
+    if (--first.count == 0) {
+      ++fetched_;
+    } else {
+      first.matrix.data += first.matrix.stride;
+    }
+    return true;
+  }
+
+ private:
+  static constexpr size_t kRoom = 8;
+  struct Rows {
+    Matrix matrix;
+    Index count, columns;
+  };
+  Rows queue_[kRoom];
+  size_t added_ = 0, fetched_ = 0;
+};
+
+// What a product fetches, a row at a time between its own instructions. Asked for all at once, the
+// rows would stall the core as a miss does. `later` is served only while `soon` is empty.
 struct Upcoming {
-  Matrix matrix;
-  Index rows = 0, columns = 0;
+  RowQueue soon, later;
 };
 
 // c = a b
-void multiply(Factor a, Matrix b, Matrix c, Sizes sizes, Upcoming upcoming = {});
+void multiply(Factor a, Matrix b, Matrix c, Sizes sizes, Upcoming* upcoming = nullptr);
 // c += a b
-void multiply_add(Factor a, Matrix b, Matrix c, Sizes sizes, Upcoming upcoming = {});
+void multiply_add(Factor a, Matrix b, Matrix c, Sizes sizes, Upcoming* upcoming = nullptr);
 // c = c * old_weight + (a b) * new_weight, with two weights for each column
 void multiply_blend(Factor a, Matrix b, Matrix c, Sizes sizes, const float* old_weight,
-                    const float* new_weight, Upcoming upcoming = {});
+                    const float* new_weight, Upcoming* upcoming = nullptr);
 
 // Copies `from`, times `scale`, with 0 in the rows that `mask` hides and in the last vector's rest.
 void copy_rows(Matrix from, const bool* mask, Index rows, Index columns, float scale, Matrix to);

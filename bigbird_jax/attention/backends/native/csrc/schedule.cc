@@ -91,6 +91,19 @@ Plan plan_batch(Kernel kernel, const Call& call) {
   return side_by_side(kernel, calls);
 }
 
+// Joins neighbouring tasks where there are plenty. They read much the same memory, so one core had
+// better take them all.
+Plan in_runs(Plan plan, Index threads) {
+  for (Phase& phase : plan) {
+    Index length = std::clamp<Index>(phase.tasks / (24 * threads), 1, 32);
+    phase = {ceil_div(phase.tasks, length), [length, whole = phase](Index run) {
+               Index end = std::min((run + 1) * length, whole.tasks);
+               for (Index task = run * length; task < end; ++task) whole.run(task);
+             }};
+  }
+  return plan;
+}
+
 // A plan's tasks, numbered through all its phases and taken in that order.
 class Job {
  public:
@@ -145,7 +158,7 @@ void start(std::string_view kernel, Call call, const Spawn& spawn, const Done& d
   std::shared_ptr<Job> job;
   try {
     FlushSubnormals flush;
-    job = std::make_shared<Job>(plan_batch(find_kernel(kernel), call), done);
+    job = std::make_shared<Job>(in_runs(plan_batch(find_kernel(kernel), call), call.threads), done);
   } catch (const std::exception& error) {
     return done(error.what());
   }

@@ -70,7 +70,7 @@ void Keys::point_at(Span keys) {
 }
 
 void compute_logits(const Head& head, const Queries& queries, const Keys& keys, Matrix logits,
-                    Upcoming upcoming) {
+                    Upcoming* upcoming) {
   Sizes sizes{keys.span.count, head.dim, queries.span.count};
   multiply(plain(keys.k), queries.lanes, logits, sizes, upcoming);
   add_bias(head.bias, queries.span, keys.span, logits);

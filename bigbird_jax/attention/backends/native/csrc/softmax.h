@@ -17,6 +17,11 @@ inline Span tile_of(Span block, Index i) {
   return {block.first + skipped, std::min(kTile, block.count - skipped)};
 }
 
+// The queries that this thread will probably be given next.
+inline Span tile_after(const Head& head, Span queries) {
+  return {queries.end(), std::min(queries.count, head.queries - queries.end())};
+}
+
 // Whether the tile needs no work, because a side is empty or all its keys come later.
 inline bool is_hidden(const Head& head, Span queries, Span keys) {
   return !queries.count || !keys.count || (head.causal && keys.first >= queries.end());
@@ -48,7 +53,7 @@ class Keys {
 
 // q . k + w, and -infinity for each pair that is hidden.
 void compute_logits(const Head& head, const Queries& queries, const Keys& keys, Matrix logits,
-                    Upcoming upcoming);
+                    Upcoming* upcoming);
 
 // Where each query's total weight goes, in units of exp(top), and that top.
 struct Weights {

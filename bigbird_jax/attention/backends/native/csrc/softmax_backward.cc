@@ -38,13 +38,20 @@ class QueryTile {
     d_queries_.fill(0);
   }
 
-  // The gradient of the logits against these keys, which the three methods below pass on.
-  void visit(Span keys, Span next) {
+  void fetch_later(Matrix matrix, Span span) {
+    upcoming_.later.add(matrix.from(span.first), span.count, head_.dim);
+  }
+
+  // The gradient of the logits against these keys, which the two methods below pass on.
+  // `sums` is where their own gradients will go.
+  void visit(Span keys, Span next, KeyGradients sums) {
     Index count = queries_.span.count, dim = head_.dim;
     keys_.point_at(keys);
-    compute_logits(head_, queries_, keys_, weights_, {keys_.v, keys.count, dim});
-    multiply(plain(keys_.v), gradient_lanes_, d_logits_, {keys.count, dim, count},
-             {head_.k.from(next.first), next.count, dim});
+    upcoming_.soon.add(keys_.v, keys.count, dim);
+    if (sums.k.data) for (Matrix x : {sums.v, sums.k}) upcoming_.soon.add(x, keys.count, dim);
+    compute_logits(head_, queries_, keys_, weights_, &upcoming_);
+    multiply(plain(keys_.v), gradient_lanes_, d_logits_, {keys.count, dim, count}, &upcoming_);
+    upcoming_.soon.add(head_.k.from(next.first), next.count, dim);
     Matrix weights = weights_, d_logits = d_logits_;
     for (Index t = 0; t < count; t += kLanes) {
       Vec top = load(top_ + t), expected = load(expected_ + t);
@@ -57,15 +64,15 @@ class QueryTile {
     }
   }
 
-  void add_to_keys(KeyGradients to) const {
+  void add_to_keys(KeyGradients to) {
     Sizes sizes{keys_.span.count, queries_.span.count, head_.dim};
-    multiply_add(plain(weights_), gradient_, to.v, sizes);
-    multiply_add(plain(d_logits_), queries_.rows, to.k, sizes);
+    multiply_add(plain(weights_), gradient_, to.v, sizes, &upcoming_);
+    multiply_add(plain(d_logits_), queries_.rows, to.k, sizes, &upcoming_);
   }
 
-  void add_to_queries(float* d_bias) const {
+  void add_to_queries(float* d_bias) {
     Sizes sizes{head_.dim, keys_.span.count, queries_.span.count};
-    multiply_add(transposed(keys_.k), d_logits_, d_queries_, sizes);
+    multiply_add(transposed(keys_.k), d_logits_, d_queries_, sizes, &upcoming_);
     if (d_bias) add_to_bias(d_logits_, head_.bias, queries_.span, keys_.span, d_bias);
   }
 
@@ -100,6 +107,7 @@ class QueryTile {
   const Head& head_;
   Queries queries_;
   Keys keys_;
+  Upcoming upcoming_;
   Scratch gradient_, gradient_lanes_;  // The output's, as [queries, dim] and transposed.
   Scratch weights_, d_logits_;         // [keys, queries]
   Scratch d_queries_;                  // [dim, queries]
@@ -164,10 +172,18 @@ class Backward {
     problem_.zero_like_q(d_q_, number, {room.first + queries.count, room.count - queries.count});
     if (!queries.count) return;
     QueryTile tile(problem_, head, number, queries);
+    tile.fetch_later(problem_.like_q(d_q_, number), queries);
+    tile.fetch_later(head.q, tile_after(head, queries));
+    for (Input input : {kOutput, kOutputGradient}) {
+      Matrix rows = problem_.like_q(problem_.input(input).as<float>(), number);
+      tile.fetch_later(rows, tile_after(head, queries));
+    }
     Columns columns = list_.columns(number, i / tiles_);
     for_each_key_tile(head, queries, columns, [&](Index, Span keys, Span next) {
-      tile.visit(keys, next);
-      if (all_keys.k.data) tile.add_to_keys({all_keys.k.from(keys.first), all_keys.v.from(keys.first)});
+      KeyGradients sums{};
+      if (all_keys.k.data) sums = {all_keys.k.from(keys.first), all_keys.v.from(keys.first)};
+      tile.visit(keys, next, sums);
+      if (sums.k.data) tile.add_to_keys(sums);
       tile.add_to_queries(d_bias_.part(number, i));
     });
     tile.write_queries(problem_.like_q(d_q_, number).from(queries.first));
@@ -201,7 +217,7 @@ class Backward {
       Span queries = tile_of(head.query_block(row), i);
       if (is_hidden(head, queries, keys)) continue;
       QueryTile tile(problem_, head, number, queries);
-      tile.visit(keys, {});
+      tile.visit(keys, {}, {});
       for (Index time = 0; time < times; ++time) tile.add_to_keys(to);
     }
   }

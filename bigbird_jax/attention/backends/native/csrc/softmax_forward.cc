@@ -8,17 +8,22 @@ namespace {
 // The running softmax of one tile of queries.
 class RunningSoftmax {
  public:
-  RunningSoftmax(const Head& head, Span queries)
-      : head_(head), queries_(head, queries), keys_(head), tile_(kTile, kTile), sums_(head.dim, kTile) {
+  RunningSoftmax(const Head& head, Span queries, Matrix output)
+      : head_(head), queries_(head, queries), keys_(head), output_(output), tile_(kTile, kTile), sums_(head.dim, kTile) {
     sums_.fill(0);
     Weights{total_, top_}.clear(kTile);
+    Span after = tile_after(head, queries);
+    upcoming_.later.add(output, queries.count, head.dim);
+    upcoming_.later.add(head.q.from(after.first), after.count, head.dim);
   }
 
   // Takes in a tile of keys. Its own weight is also added to `cell`, if that is not null.
   void add(Span keys, Span next, Weights cell) {
     Index count = queries_.span.count, dim = head_.dim;
     keys_.point_at(keys);
-    compute_logits(head_, queries_, keys_, tile_, {keys_.v, keys.count, dim});
+    upcoming_.soon.add(keys_.v, keys.count, dim);
+    upcoming_.soon.add(head_.k.from(next.first), next.count, dim);
+    compute_logits(head_, queries_, keys_, tile_, &upcoming_);
     alignas(Vec) float old_weight[kTile], new_weight[kTile];
     for (Index t = 0; t < count; t += kLanes) {
       Vec top = largest(t, keys.count), total = exponentiate(t, keys.count, top);
@@ -27,11 +32,11 @@ class RunningSoftmax {
       if (cell.total) merge(cell.from(t), count - t, total, top);
     }
     multiply_blend(transposed(keys_.v), tile_, sums_, {dim, keys.count, count}, old_weight,
-                   new_weight, {head_.k.from(next.first), next.count, dim});
+                   new_weight, &upcoming_);
   }
 
   // Writes the weighted means of the values, and the weights. Masked queries get nothing.
-  void finish(Matrix output, Weights weights) {
+  void finish(Weights weights) {
     Span span = queries_.span;
     float inverses[kTile];
     for (Index t = 0; t < span.count; ++t) {
@@ -39,7 +44,7 @@ class RunningSoftmax {
       inverses[t] = total_[t] == 0 ? 0 : 1 / total_[t];
     }
     transpose(sums_, head_.dim, span.count, queries_.rows);
-    store_rows(queries_.rows, inverses, span.count, head_.dim, output);
+    store_rows(queries_.rows, inverses, span.count, head_.dim, output_);
     std::copy_n(total_, span.count, weights.total);
     std::copy_n(top_, span.count, weights.top);
   }
@@ -82,6 +87,8 @@ class RunningSoftmax {
   const Head& head_;
   Queries queries_;
   Keys keys_;
+  Matrix output_;
+  Upcoming upcoming_;
   Scratch tile_, sums_;  // [keys, queries] and [dim, queries]
   alignas(Vec) float total_[kTile], top_[kTile];
 };
@@ -91,11 +98,11 @@ class RunningSoftmax {
 void attend_tile(const Head& head, Span queries, Columns columns, Matrix output, Weights weights,
                  Weights cells) {
   if (!queries.count) return;
-  RunningSoftmax softmax(head, queries);
+  RunningSoftmax softmax(head, queries, output);
   for_each_key_tile(head, queries, columns, [&](Index slot, Span keys, Span next) {
     softmax.add(keys, next, cells.from(slot * head.block_size));
   });
-  softmax.finish(output, weights);
+  softmax.finish(weights);
 }
 
 Plan softmax_forward(const Call& call) {

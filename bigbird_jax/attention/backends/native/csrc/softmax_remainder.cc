@@ -63,8 +63,10 @@ class Remainder {
           store(tokens[s] + d, centred), store(spread[s] + d, centred * shares.data[s]);
         }
       }
-      multiply_add(transposed(spread), tokens, covariances, {dim, span.count, 2 * width},
-                   {head_.k.from(head_.key_block(j + parts_).first), head_.key_block(j + parts_).count, dim});
+      Upcoming upcoming;
+      Span next = head_.key_block(j + parts_);
+      for (Matrix x : {head_.k, head_.v}) upcoming.soon.add(x.from(next.first), next.count, dim);
+      multiply_add(transposed(spread), tokens, covariances, {dim, span.count, 2 * width}, &upcoming);
     }
   }
 
