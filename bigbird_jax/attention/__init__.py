@@ -46,4 +46,6 @@ _MOVED = {
     "surrogate": "selectors.surrogate",
 }
 for _old, _new in _MOVED.items():
-    globals()[_old] = sys.modules[f"{__name__}.{_old}"] = importlib.import_module(f"{__name__}.{_new}")
+    globals()[_old] = sys.modules[f"{__name__}.{_old}"] = importlib.import_module(
+        f"{__name__}.{_new}"
+    )

@@ -40,7 +40,9 @@ def attention_fn(**options: Any) -> Callable[..., Array]:
                 "Set dropout_rate=0."
             )
         if module is not None:
-            raise ValueError("attend never holds the attention weights, so sow_weights must be off.")
+            raise ValueError(
+                "attend never holds the attention weights, so sow_weights must be off."
+            )
         dtype = dtype or jnp.result_type(query, key, value)
         q, k, v = (x.reshape(-1, *x.shape[-3:]).astype(dtype) for x in (query, key, value))
         if mask is not None:

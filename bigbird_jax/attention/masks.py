@@ -66,4 +66,6 @@ def _refuse_additive_at_run_time(low: Array, high: Array) -> None:
         _refuse_additive(np.asarray(low))
     # One device's share of a batch may rightly be all padding, so this cannot be an error.
     if float(high) == 0:
-        warnings.warn(f"A mask of all 0.0 hides everything. Is it additive? {_BOOLEAN}", stacklevel=1)
+        warnings.warn(
+            f"A mask of all 0.0 hides everything. Is it additive? {_BOOLEAN}", stacklevel=1
+        )

@@ -17,6 +17,9 @@ from bigbird_jax.attention.bias import Bias
 from bigbird_jax.attention.blocks import Tokens
 from bigbird_jax.attention.mixers import Mixer
 
+# Selectors hold several numbers for each cell, which is each pair of blocks.
+CELLS_AT_ONCE = 2**20
+
 _PICKS = "picks"
 # Under this policy of `jax.checkpoint`, the backward pass keeps the picks and never selects again.
 KEEP_PICKS = jax.checkpoint_policies.save_only_these_names(_PICKS)
@@ -82,10 +85,10 @@ class Problem:
         q, k, v, bias = inputs
         return dataclasses.replace(self, q=q, k=k, v=v, bias=bias)
 
-    def map_heads(self, function: Callable[..., Any], *more: Any, together: bool = False) -> Any:
+    def map_heads(self, function: Callable[..., Any], *more: Any, at_once: int = 1) -> Any:
         """Stacks function(head number, its `Tokens`, its part of each of `more`) along P.
 
-        A CPU takes one head at a time, since its cache holds one, unless they are to go `together`.
+        A CPU takes `at_once` heads at a time; its cache holds about one. An accelerator takes all.
         The backward pass computes each head again, so that it holds little.
         """
 
@@ -96,10 +99,18 @@ class Problem:
         k, v = (_heads_first(x, self.key_mask_BxS).repeat(group, axis=0) for x in (self.k, self.v))
         q = _heads_first(self.q, self.query_mask_BxT) * self.scale
         arguments = jnp.arange(len(q), dtype=jnp.int32), q, k, v, *more
-        if together or jax.default_backend() != "cpu":
+        if at_once >= len(q) or jax.default_backend() != "cpu":
             return jax.vmap(jax.checkpoint(one_head))(*arguments)
         step = jax.checkpoint(one_head, prevent_cse=False)
-        return jax.lax.map(lambda x: step(*x), arguments)
+        return jax.lax.map(
+            lambda x: step(*x), arguments, batch_size=at_once if at_once > 1 else None
+        )
+
+    def heads_that_fit(self) -> int:
+        """The most heads that divide P and have at most `CELLS_AT_ONCE` cells; at least 1."""
+        total = len(self.q) * self.num_heads
+        most = max(1, min(total, CELLS_AT_ONCE // self.num_blocks**2))
+        return max(count for count in range(1, most + 1) if total % count == 0)
 
     def from_start(self, x_BxL: Array) -> Array:
         """Each document's row from its start, with the padding before that moved to the end."""

@@ -43,5 +43,7 @@ def share(
 
 def token_mean(blocks: Blocks, rows_N: Array, x_NxMxTxD: Array) -> Array:
     """[N, M]: the mean over each row's real tokens, and over channels."""
-    real_Nx1xT = blocks.mask[rows_N, None]
-    return (x_NxMxTxD.mean(3) * real_Nx1xT).sum(2) / jnp.maximum(real_Nx1xT.sum(2), 1)
+    real_NxT = blocks.mask[rows_N].astype(x_NxMxTxD.dtype)
+    # As a product, since XLA's CPU back end is slow at a weighted sum of this shape.
+    sum_NxM = jnp.einsum("nmt,nt->nm", x_NxMxTxD.mean(3), real_NxT, precision="highest")
+    return sum_NxM / jnp.maximum(real_NxT.sum(1, keepdims=True), 1)

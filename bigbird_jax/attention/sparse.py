@@ -132,8 +132,10 @@ def _select(backend: Portable, problem: Problem, picking: Picking, graphs: Graph
 
         return Selection(jax.lax.map(pick_from_the_past, jnp.arange(problem.num_blocks)), None)
 
-    import os
-    return problem.map_heads(one_head, together=bool(os.environ.get("TOGETHER")))
+    together = backend.likes_heads_together and getattr(
+        picking.selector, "takes_heads_together", False
+    )
+    return problem.map_heads(one_head, at_once=problem.heads_that_fit() if together else 1)
 
 
 def head_keys(key: Array, layer: Array, num_heads: int) -> Array:

@@ -19,6 +19,8 @@ def choose(call: Call) -> Portable:
 
 @functools.cache
 def _installed() -> list[Portable]:
-    modules = (importlib.import_module(f"{__name__}.{x.name}") for x in pkgutil.iter_modules(__path__))
+    modules = (
+        importlib.import_module(f"{__name__}.{x.name}") for x in pkgutil.iter_modules(__path__)
+    )
     found = [backend for module in modules for backend in getattr(module, "BACKENDS", ())]
     return sorted(found, key=lambda backend: -backend.priority)

@@ -16,7 +16,7 @@ from bigbird_jax.attention.blocks import Blocks, Tokens
 from bigbird_jax.attention.derivatives import Kernel, known_value
 from bigbird_jax.attention.graph import BlockPattern, Graph
 from bigbird_jax.attention.mixers import Mixer, block_mixer, priors
-from bigbird_jax.attention.partial import Partial, Weight
+from bigbird_jax.attention.partial import Partial, Weight, merge
 from bigbird_jax.attention.problem import BlockList, Problem
 
 if TYPE_CHECKING:
@@ -46,9 +46,9 @@ class Observation(NamedTuple):
     share_RxM: Array
     """Each listed block's share of the weight, as `rows.share` defines it."""
     weight: Weight
-    """The rows' total weight on those blocks."""
+    """The rows' total weight on all that they have attended to."""
     attended: Partial | None
-    """The rows' attention over those blocks, if the back end computed it on the way."""
+    """The rows' attention over all that, if the back end computed it on the way."""
 
 
 class Portable:
@@ -57,6 +57,8 @@ class Portable:
     name = "portable"
     """What a run records as its `attention_path`."""
     priority = 0
+    likes_heads_together = False
+    """Whether a CPU is no slower if a selector calls it for several heads at once."""
 
     def supports(self, call: Call) -> bool:
         """Whether this back end can serve the call on the default device."""
@@ -104,7 +106,9 @@ class Portable:
 
         def one_head(number: Array, tokens: Tokens, picks_NxM: Array) -> Partial:
             head = tokens.in_blocks(problem.block_size)
-            left_out = left_out_blocks(head, graphs.open_NxN[number // problem.num_heads], picks_NxM)
+            left_out = left_out_blocks(
+                head, graphs.open_NxN[number // problem.num_heads], picks_NxM
+            )
             return block_mixer(problem.mixer).remainder(head, left_out)
 
         return problem.map_heads(one_head, picks_PxNxM)
@@ -114,11 +118,20 @@ class Portable:
         return None
 
     def observe(
-        self, head: "Head", rows_R: Array, columns_RxM: Array | None, fixed: Weight | None
+        self,
+        head: "Head",
+        rows_R: Array,
+        columns_RxM: Array | None,
+        fixed: Weight | None = None,
+        so_far: Partial | None = None,
     ) -> Observation:
-        """Attends to the listed blocks, or to all if None, and weighs each beside `fixed`."""
+        """Attends to the listed blocks, or to all if None, and weighs each beside `fixed`.
+
+        `so_far` is what an earlier observation of the same rows attended to. It needs `fixed`.
+        """
         measure = functools.partial(rows.share, head, fixed)
         attended, share_RxM = block_mixer(head.mixer).weigh(head, rows_R, columns_RxM, measure)
+        attended = attended if so_far is None else merge(so_far, attended)
         return Observation(share_RxM, attended.weight(), attended)
 
     def logit_moments(self, head: "Head") -> priors.LogitMoments:

@@ -6,19 +6,18 @@ method.
 """
 
 import dataclasses
-import functools
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bigbird_jax.attention.backends.portable import Observation, set_rows
+from bigbird_jax.attention.backends.portable import set_rows
 from bigbird_jax.attention.graph import per_cell
 from bigbird_jax.attention.head import Head
 from bigbird_jax.attention.mixers import block_mixer
 from bigbird_jax.attention.mixers.priors import SMALLEST_SHARE
-from bigbird_jax.attention.partial import Partial, Weight, merge
+from bigbird_jax.attention.partial import Partial, Weight
 from bigbird_jax.attention.selectors import gp
 from bigbird_jax.attention.selectors.simple import Selection
 from bigbird_jax.attention.selectors.surrogate import Belief, Features, Observed, believe
@@ -40,6 +39,9 @@ class BayesSelector:
     weight_variance: float = 0.03
     shortlist: int = 24
     """A row picks among its best blocks under the prior: this many, beyond `num_extra`."""
+
+    takes_heads_together: ClassVar[bool] = True
+    """Its many small steps are quicker for several heads at once."""
 
     def __post_init__(self) -> None:
         if self.acquisition not in ACQUISITIONS:
@@ -92,8 +94,7 @@ def search(selector: BayesSelector, head: Head) -> Search:
     block_N = jnp.arange(len(head.mask), dtype=jnp.int32)
     ordinary_N = graph.real_N & ~graph.is_global_N
     backend, global_G = head.backend, graph.global_rows_G
-    observations = [backend.observe(head, block_N, graph.fixed_NxM, None)]
-    fixed = observations[0].weight
+    share_NxM, fixed, attended = backend.observe(head, block_N, graph.fixed_NxM)
     across = backend.observe(head, global_G, None, fixed)
 
     # The diagonal and the global columns draw attention for reasons that no other cell shares.
@@ -111,7 +112,7 @@ def search(selector: BayesSelector, head: Head) -> Search:
     def observed(rows_R: Array, columns_RxM: Array, share_RxM: Array) -> Observed:
         return Observed(features.at(rows_R, columns_RxM), objective(share_RxM))
 
-    seen = observed(block_N, window_NxM, observations[0].share_RxM[:, sides])
+    seen = observed(block_N, window_NxM, share_NxM[:, sides])
     seen_across = observed(global_G, across_GxN, across.share_RxM)
 
     kernel = gp.Kernel(selector.weight_variance, selector.column_variance, selector.noise_variance)
@@ -127,10 +128,10 @@ def search(selector: BayesSelector, head: Head) -> Search:
         picks_NxM = jnp.where(places_NxM >= 0, shortlist_NxC[block_N[:, None], places_NxM], -1)
         picks.append(picks_NxM)
 
-        observations.append(backend.observe(head, block_N, picks_NxM, fixed))
-        new = observed(block_N, picks_NxM, observations[-1].share_RxM)
+        share_NxM, _, attended = backend.observe(head, block_N, picks_NxM, fixed, attended)
+        new = observed(block_N, picks_NxM, share_NxM)
         seen = jax.tree.map(lambda a, b: jnp.concatenate([a, b], axis=1), seen, new)
-    attended = _put_together(observations, global_G, across)
+    attended = jax.tree.map(lambda x, y: set_rows(x, global_G, y), attended, across.attended)
     return Search(jnp.concatenate(picks, axis=1), attended, fixed, shortlist_NxC, features, beliefs)
 
 
@@ -142,16 +143,6 @@ def objective(share: Array) -> Array:
 def share_out(total: int, rounds: int) -> list[int]:
     """How many blocks each round picks."""
     return [len(range(turn, total, rounds)) for turn in range(min(rounds, total))]
-
-
-def _put_together(
-    observations: list[Observation], global_G: Array, across: Observation
-) -> Partial | None:
-    """Each row's attention over all the blocks that were observed for it."""
-    if across.attended is None:
-        return None
-    ordinary = functools.reduce(merge, [x.attended for x in observations if x.attended])
-    return jax.tree.map(lambda x, y: set_rows(x, global_G, y), ordinary, across.attended)
 
 
 def _log_improvement(z: Array) -> Array:

@@ -39,11 +39,13 @@ class Posterior(NamedTuple):
 
     def predict(self, x_RxMxF: Array, columns_RxM: Array) -> tuple[Array, Array]:
         """The mean and the variance of the noise-free function at these cells."""
-        column = self.column_Nx_[columns_RxM]
-        x_RxMxF -= column[..., :-2]
-        spread_RxMxF = jnp.matmul(x_RxMxF, self.root_FxF.T, precision=EXACT)
-        mean_RxM = (x_RxMxF * self.w_F).sum(2) + column[..., -2]
-        return mean_RxM, (spread_RxMxF**2).sum(2) + column[..., -1]
+        # With the few features first and the many cells last, XLA's loops are long enough to pay.
+        column_FxC = self.column_Nx_.T[:, columns_RxM.ravel()]
+        x_FxC = x_RxMxF.reshape(-1, len(self.w_F)).T - column_FxC[:-2]
+        spread_FxC = jnp.matmul(self.root_FxF, x_FxC, precision=EXACT)
+        mean_C = (x_FxC * self.w_F[:, None]).sum(0) + column_FxC[-2]
+        variance_C = (spread_FxC**2).sum(0) + column_FxC[-1]
+        return mean_C.reshape(columns_RxM.shape), variance_C.reshape(columns_RxM.shape)
 
 
 def posterior(kernel: Kernel, xy_CxF: Array, column_C: Array, num_columns: int) -> Posterior:

@@ -34,6 +34,7 @@ class Native(Portable):
 
     name = "native"
     priority = 1
+    likes_heads_together = True
 
     def supports(self, call: Call) -> bool:
         suits = call.precision in ("float32", "bfloat16", "float16")
@@ -88,9 +89,15 @@ class NativeSoftmax(Native):
         )(inputs, (rest, graphs, picks_PxNxM))
 
     def observe(
-        self, head: "Head", rows_R: Array, columns_RxM: Array | None, fixed: Weight | None
+        self,
+        head: "Head",
+        rows_R: Array,
+        columns_RxM: Array | None,
+        fixed: Weight | None = None,
+        so_far: Partial | None = None,
     ) -> Observation:
-        attended, cells = softmax_cells(head, rows_R, head.or_everything(rows_R, columns_RxM))
+        columns_RxM = head.or_everything(rows_R, columns_RxM)
+        attended, cells = softmax_cells(head, rows_R, columns_RxM, so_far)
         share_RxM = rows.share(head, fixed, rows_R, attended.weight(), cells)
         return Observation(share_RxM, attended.weight(), attended)
 
@@ -115,18 +122,27 @@ class NativeAft(Native):
         return passes(_with_clipped_bias(problem), blocks, None)
 
     def observe(
-        self, head: "Head", rows_R: Array, columns_RxM: Array | None, fixed: Weight | None
+        self,
+        head: "Head",
+        rows_R: Array,
+        columns_RxM: Array | None,
+        fixed: Weight | None = None,
+        so_far: Partial | None = None,
     ) -> Observation:
         # Weights need no values, and picks are mostly far blocks, which cost little to attend
         # to. So the output is left to the one pass at the end.
         problem, number = operands.place_of(head)
         columns_RxM = head.or_everything(rows_R, columns_RxM)
         inputs = [*operands.of_problem(_with_clipped_bias(problem)), number]
+        num_blocks, size, head_dim = head.q.shape
+        # This is the same in every observation of a head, so XLA computes it once.
+        inputs += library.call("aft_block_weights", inputs, [floats(num_blocks, head_dim)] * 2)
         inputs += [rows_R.astype(jnp.int32), columns_RxM.astype(jnp.int32)]
-        _, size, head_dim = head.q.shape
         outputs = floats(len(rows_R), size, head_dim), floats(len(rows_R), 1, head_dim)
         weight = Weight(*library.call("aft_weight", inputs, outputs))
-        others = weight if fixed is None else [x[rows_R] for x in fixed]
+        # The kernel looks each row up in a weight that covers the whole head.
+        others = weight if fixed is None else fixed
+        inputs += [jnp.arange(len(rows_R), dtype=jnp.int32) if fixed is None else inputs[-2]]
         (share_RxM,) = library.call("aft_shares", [*inputs, *others], [floats(*columns_RxM.shape)])
         return Observation(share_RxM, weight, None)
 
@@ -134,7 +150,9 @@ class NativeAft(Native):
 BACKENDS = NativeSoftmax(), NativeAft()
 
 
-def softmax_cells(head: "Head", rows_R: Array, columns_RxM: Array) -> tuple[Partial, Weight]:
+def softmax_cells(
+    head: "Head", rows_R: Array, columns_RxM: Array, so_far: Partial | None = None
+) -> tuple[Partial, Weight]:
     """The rows' attention, [R, T, ...], and each listed block's own weight, [R, M, T, 1].
 
     The log of that weight is the block's log-sum-exp.
@@ -143,12 +161,13 @@ def softmax_cells(head: "Head", rows_R: Array, columns_RxM: Array) -> tuple[Part
     (_, size, head_dim), (num_rows, slots) = head.q.shape, columns_RxM.shape
     of_row, of_cell = floats(num_rows, size, 1), floats(num_rows, slots, size, 1)
     lists = rows_R.astype(jnp.int32), columns_RxM.astype(jnp.int32)
-    output, total, top, *cells = library.call(
+    results = library.call(
         "softmax_observe",
-        [*operands.of_problem(problem), number, *lists],
+        [*operands.of_problem(problem), number, *lists, *(so_far or [nothing()])],
         [floats(num_rows, size, head_dim), of_row, of_row, of_cell, of_cell],
+        in_place=len(so_far or ()),
     )
-    return Partial(output * total, total, top), Weight(*cells)
+    return Partial(*results[:3]), Weight(*results[3:])
 
 
 def _softmax_remainder(problem: Problem, graphs: Graph, picks_PxNxM: Array) -> Partial:
@@ -162,7 +181,7 @@ def _softmax_remainder(problem: Problem, graphs: Graph, picks_PxNxM: Array) -> P
         )
         return Partial(output * total, total, top)
 
-    return problem.map_heads(one_head, picks_PxNxM, together=True)
+    return problem.map_heads(one_head, picks_PxNxM, at_once=problem.heads_that_fit())
 
 
 def _with_clipped_bias(problem: Problem) -> Problem:

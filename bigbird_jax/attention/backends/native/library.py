@@ -6,12 +6,15 @@ import functools
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import jaxlib
 from jax import Array
+from jax.custom_batching import custom_vmap
 
 from bigbird_jax.attention.backends.native import build
 from bigbird_jax.attention.derivatives import vary_alike
@@ -19,6 +22,8 @@ from bigbird_jax.errors import UserError, suggest
 
 # Names the build to use in place of the fastest, or is "none" for the portable path.
 VARIABLE = "BIGBIRD_JAX_KERNELS"
+# The shape and the type of each output.
+Shapes = tuple[tuple[tuple[int, ...], Any], ...]
 
 
 @functools.cache
@@ -40,7 +45,9 @@ def instruction_set() -> str | None:
         return None
     if asked and asked not in names:
         choices = suggest(asked, [*names, "none"])
-        raise UserError(f"{VARIABLE} is {asked!r}, which this processor has no build for. {choices}")
+        raise UserError(
+            f"{VARIABLE} is {asked!r}, which this processor has no build for. {choices}"
+        )
     return asked or names[0]
 
 
@@ -52,12 +59,49 @@ def runnable() -> list[str]:
 
 
 def call(
-    kernel: str, inputs: Sequence[Array], outputs: Sequence[jax.ShapeDtypeStruct]
+    kernel: str,
+    inputs: Sequence[Array],
+    outputs: Sequence[jax.ShapeDtypeStruct],
+    in_place: int = 0,
 ) -> Sequence[Array]:
-    """Runs one of the kernels in csrc/kernels.h. The result has no derivative."""
+    """Runs one of the kernels in csrc/kernels.h. The result has no derivative.
+
+    The last `in_place` inputs are what the first outputs hold when the kernel starts.
+    """
     inputs = vary_alike(jax.lax.stop_gradient(list(inputs)))
-    function = jax.ffi.ffi_call(_target(instruction_set()), outputs, vmap_method="expand_dims")
-    return vary_alike(function(*inputs, kernel=kernel), inputs)
+    shapes = tuple((x.shape, x.dtype) for x in outputs)
+    return vary_alike(_batchable(instruction_set(), kernel, shapes, in_place)(*inputs), inputs)
+
+
+def _batchable(name: str | None, kernel: str, shapes: Shapes, in_place: int) -> Callable[..., Any]:
+    """Under `jax.vmap` it is still one call, and an input that the batch shares is not copied."""
+
+    @custom_vmap
+    def function(*inputs: Array) -> Any:
+        return run(name, kernel, inputs, [jax.ShapeDtypeStruct(*x) for x in shapes], in_place)
+
+    @function.def_vmap
+    def _(size: int, is_batched: list[bool], *inputs: Array) -> tuple[Any, list[bool]]:
+        stacked = [x if batched else x[None] for x, batched in zip(inputs, is_batched, strict=True)]
+        for i in range(len(inputs) - in_place, len(inputs)):
+            stacked[i] = jnp.broadcast_to(stacked[i], (size, *stacked[i].shape[1:]))
+        larger = tuple(((size, *shape), dtype) for shape, dtype in shapes)
+        return _batchable(name, kernel, larger, in_place)(*stacked), [True] * len(shapes)
+
+    return function
+
+
+def run(
+    name: str | None,
+    kernel: str,
+    inputs: Sequence[Array],
+    outputs: Sequence[jax.ShapeDtypeStruct],
+    in_place: int,
+) -> list[Array]:
+    """The call through XLA's foreign function interface."""
+    aliases = {len(inputs) - in_place + i: i for i in range(in_place)}
+    function = jax.ffi.ffi_call(_target(name), outputs, input_output_aliases=aliases)
+    return list(function(*inputs, kernel=kernel))
 
 
 @functools.cache

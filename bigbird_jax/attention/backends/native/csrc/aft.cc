@@ -4,9 +4,11 @@
 
 namespace bigbird {
 
-ChannelSums block_sums(const Head& head, Span keys) {
+ChannelSums block_sums(const Head& head, Span keys, bool with_values) {
   ChannelSums all = no_sums(head.dim);
   for (Index s = keys.first; s < keys.end(); ++s) {
+    fetch_ahead(head.k, s, head.keys, head.dim);
+    if (with_values) fetch(head.v[s], head.dim);
     for (Index d = 0; head.key_mask[s] && d < head.dim; d += kLanes) {
       Vec& top = all[d / kLanes].top;
       top = max(load_up_to(head.k[s] + d, head.dim - d), top);
@@ -16,7 +18,7 @@ ChannelSums block_sums(const Head& head, Span keys) {
     for (Index d = 0; head.key_mask[s] && d < head.dim; d += kLanes) {
       Sums& sums = all[d / kLanes];
       Vec weight = exp(load_up_to(head.k[s] + d, head.dim - d) - sums.top);
-      sums.numerator += weight * load_up_to(head.v[s] + d, head.dim - d);
+      if (with_values) sums.numerator += weight * load_up_to(head.v[s] + d, head.dim - d);
       sums.denominator += weight;
     }
   }
@@ -53,6 +55,8 @@ void exponentiate_keys(const Head& head, Span keys, const float* top, float boos
   const Index dim = head.dim, width = padded(dim);
   const Matrix k = head.k.from(keys.first), v = head.v.from(keys.first);
   for (Index s = 0; s < keys.count; ++s) {
+    fetch_ahead(k, s, head.keys - keys.first, dim);
+    if (to.stride > width) fetch_ahead(v, s, head.keys - keys.first, dim);
     if (!head.key_mask[keys.first + s]) {
       zero_rows(to.from(s), 1, to.stride);
       continue;

@@ -26,7 +26,8 @@ struct Sums {
   void add(const Sums& other, float weight = 1) {
     Vec new_top = max(top, other.top);
     Sums a = in_units_of(new_top);
-    Sums b = Sums{other.top, other.numerator * weight, other.denominator * weight}.in_units_of(new_top);
+    Sums b =
+        Sums{other.top, other.numerator * weight, other.denominator * weight}.in_units_of(new_top);
     *this = {new_top, a.numerator + b.numerator, a.denominator + b.denominator};
   }
 };
@@ -40,8 +41,8 @@ inline void add(ChannelSums& to, const ChannelSums& other, float weight = 1) {
   for (size_t i = 0; i < to.size(); ++i) to[i].add(other[i], weight);
 }
 
-// The sums of exp(k) v and of exp(k) over a block's real keys.
-ChannelSums block_sums(const Head& head, Span keys);
+// The sum of exp(k) over a block's real keys, and if asked for that of exp(k) v.
+ChannelSums block_sums(const Head& head, Span keys, bool with_values);
 
 // Totals of the first n blocks and of those from n on, so that a row that sees all costs no more
 // than any other.

@@ -61,6 +61,7 @@ class Backward {
     Matrix output = problem_.like_q(problem_.input(kOutput).as<float>(), number);
     Matrix given = problem_.like_q(problem_.input(kOutputGradient).as<float>(), number);
     for (Index t = 0, token = queries.first; t < queries.count; ++t, ++token) {
+      for (Matrix x : {head.q, output, given}) fetch_ahead(x, token, head.queries, dim);
       for (Index d = 0; d < dim; d += kLanes) {
         Vec weight = load_up_to(total + t * dim + d, dim - d), inverse = unit / weight;
         Vec gate = sigmoid(load_up_to(head.q[token] + d, dim - d));
@@ -129,7 +130,8 @@ class Backward {
     const Positions& positions = positions_[number % problem_.heads];
     Index j = column.number, near = std::clamp<Index>(positions.near, 0, problem_.rows);
     // Keys are earlier, which is side 0, for the rows that are later.
-    ChannelSums far[] = {seeing_all_[number].from(j + near + 1), seeing_all_[number].before(j - near)};
+    ChannelSums far[] = {seeing_all_[number].from(j + near + 1),
+                         seeing_all_[number].before(j - near)};
     auto read_by = [&](Index i) {
       if (positions.is_near(i, j)) return from_near_row(head, positions, number, i, column);
       add(far[j > i], rows_[number][i]);
@@ -150,6 +152,7 @@ class Backward {
     const Index dim = dim_;
     Vec d_bias{};
     for (Index s = 0, token = column.keys.first; s < column.keys.count; ++s, ++token) {
+      for (Matrix x : {head.k, head.v}) fetch_ahead(x, token, head.keys, dim);
       for (Index d = 0; head.key_mask[token] && d < dim; d += kLanes) {
         const Sums& sums = rows[d / kLanes];
         Vec weight = exp(load_up_to(head.k[token] + d, dim - d) + sums.top + bias);

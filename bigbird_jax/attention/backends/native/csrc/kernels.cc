@@ -14,6 +14,7 @@ Kernel find_kernel(std::string_view name) {
       {"softmax_remainder", softmax_remainder},
       {"aft_forward", aft_forward},
       {"aft_backward", aft_backward},
+      {"aft_block_weights", aft_block_weights},
       {"aft_weight", aft_weight},
       {"aft_shares", aft_shares},
       {"logit_moments", logit_moments},

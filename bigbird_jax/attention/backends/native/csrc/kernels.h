@@ -14,8 +14,9 @@ Plan softmax_forward(const Call& call);
 // -> the gradients of q, k, v and the bias.
 Plan softmax_backward(const Call& call);
 
-// Some rows of one head: (head number, rows [R], columns [R, M]) -> output [R, T, D], total [R, T],
-// top [R, T], and each listed block's own total [R, M, T] and top [R, M, T].
+// Some rows of one head: (head number, rows [R], columns [R, M], the first three outputs so far or
+// nothing) -> the sum of the weighted values [R, T, D], total [R, T], top [R, T], and each listed
+// block's own total [R, M, T] and top [R, M, T]. The outputs so far must be updated in place.
 Plan softmax_observe(const Call& call);
 
 // (block list) -> output [B, L, H, D], total [B, H, N, T, D] or nothing, top [B, H, N, D].
@@ -24,10 +25,13 @@ Plan aft_forward(const Call& call);
 // As `softmax_backward`.
 Plan aft_backward(const Call& call);
 
-// (head number, rows [R], columns [R, M]) -> total [R, T, D], top [R, D].
+// (head number) -> each block's sum of exp(k), as total [N, D] and top [N, D].
+Plan aft_block_weights(const Call& call);
+
+// (head number, those two, rows [R], columns [R, M]) -> the rows' total [R, T, D] and top [R, D].
 Plan aft_weight(const Call& call);
 
-// (head number, rows [R], columns [R, M], total [R, T, D], top [R, D]) -> each listed block's mean
+// (the same, each row's place [R] in another total and top, and those) -> each listed block's mean
 // share beside that weight [R, M].
 Plan aft_shares(const Call& call);
 

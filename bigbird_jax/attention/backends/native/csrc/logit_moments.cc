@@ -49,7 +49,8 @@ class Moments {
       multiply(transposed(x.from(0, first)), x.from(0, first), moment, {rows, count, dim - first});
       for (Index r = 0; r < rows; ++r) {
         Index length = dim - first - r;
-        for (Index d = 0; d < length; d += kLanes) store(to + d, load(moment[r] + r + d) * elsewhere);
+        for (Index d = 0; d < length; d += kLanes)
+          store(to + d, load(moment[r] + r + d) * elsewhere);
         to[0] = moment[r][r] * diagonal;
         to += length;
       }
@@ -76,7 +77,8 @@ class Moments {
       float* to = features[j - first];
       k_.copy(span, k_.overall.data, x);
       write_triangle(x, span.count, 1 / k_.divisor(j), 1 / k_.divisor(j), to);
-      for (Index d = 0; d < mean.stride; ++d) mean.data[d] = k_.of_blocks[j][d] - k_.overall.data[d];
+      for (Index d = 0; d < mean.stride; ++d)
+        mean.data[d] = k_.of_blocks[j][d] - k_.overall.data[d];
       std::fill(std::copy_n(mean.data, head_.dim, to + triangle_), to + features.stride, 0.f);
 
       float appeal = dot(mean.data, q_.overall.data, head_.dim);
@@ -90,10 +92,12 @@ class Moments {
   Matrix panel(Index i) const { return of_keys_.from(i * padded(features_)); }
 
   void multiply_out(Index row, Index i) const {
-    Index rows = std::min(kRowsAtOnce, blocks_ - row), columns = std::min(kPanel, blocks_ - i * kPanel);
+    Index rows = std::min(kRowsAtOnce, blocks_ - row),
+          columns = std::min(kPanel, blocks_ - i * kPanel);
     Scratch cells(kRowsAtOnce, kPanel);
     auto write = [&](Output output, Index first, Index depth) {
-      multiply(plain(of_queries_.from(row, first)), panel(i).from(first), cells, {rows, depth, columns});
+      multiply(plain(of_queries_.from(row, first)), panel(i).from(first), cells,
+               {rows, depth, columns});
       Matrix all{outputs_[output].as<float>(), blocks_};
       store_rows(cells, nullptr, rows, columns, all.from(row, i * kPanel));
     };

@@ -57,8 +57,6 @@ constexpr int kTileVectors = 4, kTileSums = 24;
 constexpr int kTileVectors = 2, kTileSums = 12;
 #endif
 
-constexpr Index kStepsPerFetch = 8;
-
 enum class Write { kSet, kAdd, kBlend };
 
 struct Product {
@@ -84,9 +82,10 @@ template <Write kWrite, int kRows, int kVectors>
     }
     a += depth_step, b += b_stride;
   };
-  for (Index left = p.sizes.depth; left > 0; left -= kStepsPerFetch) {
+  const Index steps = p.upcoming ? p.upcoming->steps_per_row : p.sizes.depth;
+  for (Index left = p.sizes.depth; left > 0; left -= steps) {
     if (p.upcoming && !p.upcoming->soon.fetch_row()) p.upcoming->later.fetch_row();
-    for (Index k = std::min<Index>(left, kStepsPerFetch); k > 0; --k) step();
+    for (Index k = std::min<Index>(left, steps); k > 0; --k) step();
   }
   const Matrix c = p.c.from(row, column);
   const float *old_weight = p.old_weight, *new_weight = p.new_weight;

@@ -1,6 +1,8 @@
 // Small matrices: views, scratch memory, copies and the one product that every kernel uses.
 #pragma once
 
+#include <algorithm>
+
 #include "simd.h"
 
 namespace bigbird {
@@ -42,6 +44,17 @@ struct Sizes {
   Index rows, depth, columns;
 };
 
+// Asks the cache for a row.
+inline void fetch(const float* row, Index columns) {
+  for (Index i = 0; i < columns; i += 16) __builtin_prefetch(row + i);
+}
+
+// For a loop down the first `rows` rows that is now at `row`. One head's rows lie too far apart for
+// the processor to see the pattern.
+inline void fetch_ahead(Matrix matrix, Index row, Index rows, Index columns) {
+  fetch(matrix[std::min(row + 16, rows - 1)], columns);
+}
+
 // Rows that will be needed, first come first served.
 class RowQueue {
  public:
@@ -54,7 +67,7 @@ class RowQueue {
   bool fetch_row() {
     if (fetched_ == added_) return false;
     Rows& first = queue_[fetched_ % kRoom];
-    for (Index i = 0; i < first.columns; i += 16) __builtin_prefetch(first.matrix.data + i);
+    fetch(first.matrix.data, first.columns);
     if (--first.count == 0) {
       ++fetched_;
     } else {
@@ -77,6 +90,7 @@ class RowQueue {
 // rows would stall the core as a miss does. `later` is served only while `soon` is empty.
 struct Upcoming {
   RowQueue soon, later;
+  Index steps_per_row = 8;  // Steps of a product's innermost loop.
 };
 
 // c = a b

@@ -8,7 +8,13 @@ namespace bigbird {
 class Means {
  public:
   Means(const Head& head, Index blocks, Matrix x, const bool* mask, float scale)
-      : of_blocks(blocks, head.dim), overall(1, head.dim), counts(blocks), head_(head), x_(x), mask_(mask), scale_(scale) {}
+      : of_blocks(blocks, head.dim),
+        overall(1, head.dim),
+        counts(blocks),
+        head_(head),
+        x_(x),
+        mask_(mask),
+        scale_(scale) {}
 
   Span tokens(Index block) const { return trimmed(head_.block(block, head_.keys), mask_); }
 
@@ -20,6 +26,7 @@ class Means {
     const Index dim = head_.dim;
     std::fill_n(mean, of_blocks.stride, 0.f);
     for (Index t = span.first; t < span.end(); ++t) {
+      fetch_ahead(x_, t, head_.keys, dim);
       for (Index d = 0; mask_[t] && d < dim; d += kLanes) {
         store(mean + d, load(mean + d) + load_up_to(x_[t] + d, dim - d) * scale_);
       }
@@ -41,6 +48,7 @@ class Means {
   void copy(Span span, const float* centre, Matrix to) const {
     const Index dim = head_.dim;
     for (Index t = 0, token = span.first; t < span.count; ++t, ++token) {
+      fetch_ahead(x_, token, head_.keys, dim);
       for (Index d = 0; d < dim; d += kLanes) {
         Vec x = load_up_to(x_[token] + d, dim - d) * scale_ - (centre ? load(centre + d) : Vec{});
         store(to[t] + d, mask_[token] ? x : Vec{});
@@ -67,7 +75,8 @@ inline float softmax_of_block(const Head& head, Span span, Matrix keys, const fl
   float top = kEmpty;
   std::fill_n(shares, padded(span.count), -kInfinity);
   for (Index s = 0; s < span.count; ++s) {
-    if (head.key_mask[span.first + s]) top = std::max(top, shares[s] = dot(keys[s], query, head.dim));
+    if (head.key_mask[span.first + s])
+      top = std::max(top, shares[s] = dot(keys[s], query, head.dim));
   }
   Vec sums{};
   for (Index s = 0; s < span.count; s += kLanes) {

@@ -14,6 +14,7 @@ using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 
 // A task takes about this many cells, since a short row is less work than handing it out.
 constexpr Index kCellsAtOnce = 1 << 14;
+constexpr Index kShortRow = 256;
 
 // The best blocks offered so far, best first. Ties go to the one offered earlier.
 class Leaders {
@@ -59,7 +60,33 @@ inline Vec uniform(const uint32_t* key, Words numbers) {
   return __builtin_convertvector((Ints)((x ^ y) >> 9), Vec);
 }
 
-// Calls pick(row, leaders) for each row of the call's output.
+// As jnp.nan_to_num, so that an open block never loses its place to an empty slot.
+float as_finite(float score) {
+  return std::isnan(score) ? 0 : std::clamp(score, -FLT_MAX, FLT_MAX);
+}
+
+// The same picks as `Leaders` makes, by counting the blocks that beat each one. That is quadratic,
+// but has no branch to mispredict, and so is quicker for a short row.
+void pick_by_rank(const float* scores, const bool* open, Index columns, int32_t* picks,
+                  Index count) {
+  alignas(Vec) float all[kShortRow];
+  std::fill_n(all, padded(columns), -kInfinity);
+  for (Index j = 0; j < columns; ++j) all[j] = open[j] ? as_finite(scores[j]) : -kInfinity;
+  std::fill_n(picks, count, -1);
+  for (Index first = 0; first < columns; first += kLanes) {
+    Vec own = load(all + first);
+    Ints rank{}, block = lane_numbers() + int32_t(first);
+    for (int32_t j = 0; j < columns; ++j) {
+      Ints ties = all[j] == own ? (j < block ? Ints{} + 1 : Ints{}) : Ints{};
+      rank += all[j] > own ? Ints{} + 1 : ties;
+    }
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (rank[lane] < count && own[lane] > -kInfinity) picks[rank[lane]] = block[lane];
+    }
+  }
+}
+
+// Calls pick(row, its picks, their number) for each row of the call's output.
 template <class Pick>
 Plan for_each_row(const Call& call, Index columns, Pick pick) {
   int32_t* picks = call.outputs[0].as<int32_t>();
@@ -67,8 +94,7 @@ Plan for_each_row(const Call& call, Index columns, Pick pick) {
   Index step = ceil_div(kCellsAtOnce, std::max<Index>(columns, 1));
   auto run = [=](Index task) {
     for (Index row = task * step; row < std::min((task + 1) * step, rows); ++row) {
-      Leaders leaders(picks + row * count, count);
-      pick(row, leaders);
+      pick(row, picks + row * count, count);
     }
   };
   return {{picks ? ceil_div(rows, step) : 0, run}};
@@ -80,7 +106,8 @@ Plan random_blocks(const Call& call) {
   const uint32_t* key = call.inputs[0].as<uint32_t>();
   const bool* open = call.inputs[1].as<bool>();
   Index columns = call.inputs[1].shape[1];
-  return for_each_row(call, columns, [=](Index row, Leaders& leaders) {
+  return for_each_row(call, columns, [=](Index row, int32_t* picks, Index count) {
+    Leaders leaders(picks, count);
     std::vector<float> draws(padded(columns));
     // Unrolled, since each round of one vector waits for the round before.
 #pragma GCC unroll 4
@@ -97,10 +124,13 @@ Plan best_blocks(const Call& call) {
   const float* scores = call.inputs[1].as<float>();
   const bool* open = call.inputs[2].as<bool>();
   Index columns = call.inputs[1].shape[1];
-  return for_each_row(call, columns, [=](Index row, Leaders& leaders) {
-    for (Index j = 0, cell = row * columns; j < columns; ++j, ++cell) {
-      // As jnp.nan_to_num, so that an open block never loses its place to an empty slot.
-      float score = std::isnan(scores[cell]) ? 0 : std::clamp(scores[cell], -FLT_MAX, FLT_MAX);
+  return for_each_row(call, columns, [=](Index row, int32_t* picks, Index count) {
+    Index first = row * columns;
+    if (columns <= kShortRow)
+      return pick_by_rank(scores + first, open + first, columns, picks, count);
+    Leaders leaders(picks, count);
+    for (Index j = 0, cell = first; j < columns; ++j, ++cell) {
+      float score = as_finite(scores[cell]);
       if (leaders.admits(score) && open[cell]) leaders.insert(score, j);
     }
   });

@@ -135,7 +135,8 @@ void add_to_bias(Matrix tile, const RelativeBias& bias, Span queries, Span keys,
   diagonals.fill(0);
   for (Index s = 0; s < keys.count; ++s) {
     float* to = diagonals.data + last_key - s;
-    for (Index t = 0; t < queries.count; t += kLanes) store(to + t, load(to + t) + load(tile[s] + t));
+    for (Index t = 0; t < queries.count; t += kLanes)
+      store(to + t, load(to + t) + load(tile[s] + t));
   }
   for (Index i = 0; i < last_key + queries.count; ++i) {
     gradient[bias.entry(keys.first + last_key - queries.first - i)] += diagonals.data[i];

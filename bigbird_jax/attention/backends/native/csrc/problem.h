@@ -91,8 +91,17 @@ class Problem {
 struct Columns {
   const int32_t* listed;  // Null for every block in turn.
   Index slots;
+  Index following = -1;  // The next row's first block, if that is worth fetching early.
 
-  Index operator[](Index slot) const { return slot >= slots ? -1 : listed ? listed[slot] : slot; }
+  Index operator[](Index slot) const { return listed ? listed[slot] : slot; }
+
+  // The block in the next slot that is not empty.
+  Index after(Index slot) const {
+    while (++slot < slots) {
+      if ((*this)[slot] >= 0) return (*this)[slot];
+    }
+    return following;
+  }
 };
 
 // Which key blocks each row reads. It is given by the call's first `kInputs` own inputs.

@@ -38,7 +38,8 @@ struct Queries {
 // Some keys and values: in place, unless a masked one must be replaced by 0.
 class Keys {
  public:
-  explicit Keys(const Head& head) : head_(head), k_copy_(kTile, head.dim), v_copy_(kTile, head.dim) {}
+  explicit Keys(const Head& head)
+      : head_(head), k_copy_(kTile, head.dim), v_copy_(kTile, head.dim) {}
 
   void point_at(Span keys);
 
@@ -55,32 +56,17 @@ class Keys {
 void compute_logits(const Head& head, const Queries& queries, const Keys& keys, Matrix logits,
                     Upcoming* upcoming);
 
-// Where each query's total weight goes, in units of exp(top), and that top.
-struct Weights {
-  float *total, *top;
-
-  Weights from(Index i) const { return total ? Weights{total + i, top + i} : *this; }
-
-  void clear(Index count) const {
-    if (total) std::fill_n(total, count, 0.f), std::fill_n(top, count, kEmpty);
-  }
-};
-
-// One tile of queries over its row's blocks. `cells` is null, or has block_size places a slot.
-void attend_tile(const Head& head, Span queries, Columns columns, Matrix output, Weights weights,
-                 Weights cells);
-
-// Calls visit(slot, keys, next) for each tile of keys that these queries see, in order. `next`
-// is a guess at the tile after it, for the cache.
+// Calls visit(slot, keys, next) for each tile of keys that these queries see, in order. `next` is
+// a guess at the tile after it, for the cache; after the last slot, it is in `columns.following`.
 template <class Visit>
 void for_each_key_tile(const Head& head, Span queries, Columns columns, Visit visit) {
   for (Index slot = 0; slot < columns.slots; ++slot) {
     Span block = head.key_block(columns[slot]);
     for (Index i = 0; i * kTile < block.count; ++i) {
-      Span keys = tile_of(block, i);
+      Span keys = tile_of(block, i), next = tile_of(block, i + 1);
       if (is_hidden(head, queries, keys)) continue;
-      Span next = tile_of(block, i + 1);
-      visit(slot, keys, next.count ? next : tile_of(head.block(columns[slot + 1], head.keys), 0));
+      if (!next.count) next = tile_of(head.block(columns.after(slot), head.keys), 0);
+      visit(slot, keys, next);
     }
   }
 }

@@ -48,7 +48,8 @@ class QueryTile {
     Index count = queries_.span.count, dim = head_.dim;
     keys_.point_at(keys);
     upcoming_.soon.add(keys_.v, keys.count, dim);
-    if (sums.k.data) for (Matrix x : {sums.v, sums.k}) upcoming_.soon.add(x, keys.count, dim);
+    if (sums.k.data)
+      for (Matrix x : {sums.v, sums.k}) upcoming_.soon.add(x, keys.count, dim);
     compute_logits(head_, queries_, keys_, weights_, &upcoming_);
     multiply(plain(keys_.v), gradient_lanes_, d_logits_, {keys.count, dim, count}, &upcoming_);
     upcoming_.soon.add(head_.k.from(next.first), next.count, dim);

@@ -5,7 +5,7 @@
 
 #include "kernels.h"
 #include "means.h"
-#include "softmax.h"
+#include "running_softmax.h"
 
 namespace bigbird {
 namespace {
@@ -66,7 +66,8 @@ class Remainder {
       Upcoming upcoming;
       Span next = head_.key_block(j + parts_);
       for (Matrix x : {head_.k, head_.v}) upcoming.soon.add(x.from(next.first), next.count, dim);
-      multiply_add(transposed(spread), tokens, covariances, {dim, span.count, 2 * width}, &upcoming);
+      multiply_add(transposed(spread), tokens, covariances, {dim, span.count, 2 * width},
+                   &upcoming);
     }
   }
 
@@ -87,6 +88,7 @@ class Remainder {
     Index room = std::min(kTile, head_.block_size - tile * kTile);
     weights_.from(first).clear(room);
     zero_rows(output_.from(first + queries.count), room - queries.count, head_.dim);
+    if (!queries.count) return;
 
     Scratch bias(1, blocks_);
     for (Index j = 0, cell = row * blocks_; j < blocks_; ++j, ++cell) {
@@ -99,7 +101,9 @@ class Remainder {
     over_stand_ins.keys = over_stand_ins.block_size = blocks_;
     over_stand_ins.key_mask = all_real_.get(), over_stand_ins.key_bias = bias.data;
     over_stand_ins.bias = {kNoBias, 0}, over_stand_ins.causal = false;
-    attend_tile(over_stand_ins, queries, {nullptr, 1}, output_.from(first), weights_.from(first), {});
+    RunningSoftmax softmax(over_stand_ins, queries, output_.from(first));
+    softmax.attend({nullptr, 1});
+    softmax.write_means(weights_.from(first));
     correct(queries, output_.from(first), weights_.from(first));
   }
 
