@@ -1,11 +1,53 @@
-"""The wheel has one top-level name: the commands and the configs go inside `bigbird_jax`."""
+"""The wheel has one top-level name: the commands and the configs go inside `bigbird_jax`.
 
-from setuptools import find_packages, setup
+It also holds the compiled kernels, if this machine can build them.
+"""
+
+import runpy
+import sys
+from pathlib import Path
+
+from setuptools import Extension, find_packages, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
 
 INSIDE = {"bigbird_jax.experiments": "experiments", "bigbird_jax.configs": "configs"}
+NATIVE = Path("bigbird_jax/attention/backends/native")
+
+
+class BuildKernels(build_ext):
+    """Compiles the kernels. If that fails, the install goes on, and attention will be portable."""
+
+    def run(self) -> None:
+        build = runpy.run_path(str(NATIVE / "build.py"))
+        folder = NATIVE if self.editable_mode or self.inplace else self.build_lib / NATIVE
+        if build["is_built"](folder):
+            return
+        for stale in folder.glob("kernels-*.so"):
+            stale.unlink()
+        try:
+            build["build"](folder)
+        except build["BuildError"] as error:
+            print(f"warning: the native kernels were not built, since {error}", file=sys.stderr)
+
+
+class WheelForAnyPython(bdist_wheel):
+    """The kernels are plain shared libraries, which depend on the platform but not on Python."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
 
 setup(
     packages=[*find_packages(include=["bigbird_jax", "bigbird_jax.*"]), *INSIDE],
     package_dir={"bigbird_jax": "bigbird_jax", **INSIDE},
-    package_data={"bigbird_jax": ["py.typed"], "bigbird_jax.report": ["templates/*"]},
+    package_data={
+        "bigbird_jax": ["py.typed"],
+        "bigbird_jax.report": ["templates/*"],
+        ".".join(NATIVE.parts): ["csrc/*"],
+    },
+    include_package_data=False,
+    # It has no sources of its own, and only tells setuptools that there is something to compile.
+    ext_modules=[Extension(".".join([*NATIVE.parts, "kernels"]), sources=[], optional=True)],
+    cmdclass={"build_ext": BuildKernels, "bdist_wheel": WheelForAnyPython},
 )

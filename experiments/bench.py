@@ -4,7 +4,7 @@ python -m experiments.bench attention
 python -m experiments.bench model --precision bfloat16 --json
 python -m experiments.bench scaling --plot scaling.png
 
-The peers come with `pip install 'bigbird-jax[peers]'`. A missed target is a result, not an error.
+The peers come with `pip install 'bigbird-jax[peers]'`.
 """
 
 import argparse

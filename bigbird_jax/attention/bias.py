@@ -2,6 +2,7 @@
 
 from typing import Protocol, Self
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -123,7 +124,7 @@ class FactorisedBias:
         return self
 
     def from_token(self, start: Array) -> Self:
-        return type(self)(*(jnp.roll(x, -start, axis=0) for x in (self.u, self.v)), self.window)
+        return jax.tree.map(lambda x: jnp.roll(x, -start, axis=0), self)
 
     def far(self) -> Array:
         return jnp.zeros(2, self.u.dtype)

@@ -29,7 +29,7 @@ class Kernel(NamedTuple):
     forward: Callable[[Any, Any, bool], tuple[Any, Any]]
     """(inputs, constants, whether a backward pass may follow) -> outputs, and what that needs."""
     backward: Callable[[Any, Any, Any, Any], Any]
-    """(inputs, constants, what `forward` saved, the outputs' gradients) -> the inputs' gradients."""
+    """(inputs, constants, what `forward` saved, the outputs' gradients) -> the inputs' ones."""
     plain: Function
 
     def __call__(self, inputs: Any, constants: Any = None) -> Any:
@@ -82,24 +82,26 @@ def _run_jvp(kernel: Kernel, saving: bool, arguments: Any, tangents: Any) -> Any
     results, outputs_tree = jax.tree.flatten(outputs)
 
     def tangent(fixed: Sequence[Array], d_inputs: Sequence[Array]) -> list[Array]:
-        inputs, constants, _ = fixed_tree.unflatten(fixed)
+        inputs, constants, _ = jax.tree.unflatten(fixed_tree, fixed)
         d_outputs = jax.jvp(
-            lambda x: kernel.plain(x, constants), (inputs,), (inputs_tree.unflatten(d_inputs),)
+            lambda x: kernel.plain(x, constants),
+            (inputs,),
+            (jax.tree.unflatten(inputs_tree, d_inputs),),
         )[1]
         return jax.tree.leaves(d_outputs)
 
     def transposed(fixed: Sequence[Array], d_outputs: Sequence[Array]) -> list[Array]:
-        inputs, constants, saved = fixed_tree.unflatten(fixed)
-        given = inputs, vary_alike(outputs_tree.unflatten(d_outputs), fixed)
+        inputs, constants, saved = jax.tree.unflatten(fixed_tree, fixed)
+        given = inputs, vary_alike(jax.tree.unflatten(outputs_tree, d_outputs), fixed)
         backward = with_derivatives_of(
             lambda x, rest: jax.vjp(lambda y: kernel.plain(y, rest[0]), x[0])[1](x[1])[0],
-            lambda x, rest: kernel.backward(x[0], *rest, x[1]),
+            lambda x, rest: kernel.backward(x[0], rest[0], rest[1], x[1]),
         )
         return jax.tree.leaves(backward(given, (constants, saved)))
 
     shapes = tuple((x.shape, x.dtype) for x in results)
     linear = _Linear(tangent, transposed, len(fixed), shapes)
-    d_outputs = outputs_tree.unflatten(_tangent_p.bind(*fixed, *d_inputs, linear=linear))
+    d_outputs = jax.tree.unflatten(outputs_tree, _tangent_p.bind(*fixed, *d_inputs, linear=linear))
     saved = saved if saving else None
     return (outputs, saved), (d_outputs, jax.tree.map(jnp.zeros_like, saved))
 

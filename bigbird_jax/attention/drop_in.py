@@ -47,9 +47,8 @@ def attention_fn(**options: Any) -> Callable[..., Array]:
         q, k, v = (x.reshape(-1, *x.shape[-3:]).astype(dtype) for x in (query, key, value))
         if mask is not None:
             mask = _with_one_batch_axis(mask, query.shape[:-3])
-        causal = is_causal or options.get("causal", False)
-        output = attend(q, k, v, mask=mask, **options | {"causal": causal}).output
-        return output.reshape(query.shape)
+        chosen: dict[str, Any] = options | {"causal": True} if is_causal else options
+        return attend(q, k, v, mask=mask, **chosen).output.reshape(query.shape)
 
     return function
 

@@ -3,6 +3,8 @@
 The tests run it in float64. Use it to check a selector or a bias of your own.
 """
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,17 +14,25 @@ from bigbird_jax.attention.bias import Bias, FactorisedBias, RelativeBias
 from bigbird_jax.attention.graph import BlockPattern
 
 
-def block_graph(pattern: BlockPattern, num_real: int, extra_NxM: np.ndarray) -> np.ndarray:
-    """[N, N]: whether block i sees block j, in a document of `num_real` real blocks."""
-    real = list(range(num_real))
+def block_graph(
+    pattern: BlockPattern,
+    num_real: int | Sequence[int],
+    extra_NxM: np.ndarray,
+    causal: bool = False,
+) -> np.ndarray:
+    """[N, N]: whether block i sees block j.
+
+    The document's real blocks are the first `num_real`, or those in that list.
+    """
+    real = list(num_real if isinstance(num_real, Sequence) else range(num_real))
     from_each_end = [block for pair in zip(real, reversed(real), strict=True) for block in pair]
-    is_global = set(from_each_end[: min(pattern.num_global, num_real)])
+    is_global = set(from_each_end[: pattern.num_global : 2 if causal else 1])
     sees_NxN = np.zeros((len(extra_NxM), len(extra_NxM)), bool)
     for i in real:
         for j in real:
             in_window = abs(i - j) <= pattern.num_window // 2
             sees_NxN[i, j] = in_window or i in is_global or j in is_global or j in extra_NxM[i]
-    return sees_NxN
+    return np.tril(sees_NxN) if causal else sees_NxN
 
 
 def connections(
@@ -32,10 +42,12 @@ def connections(
     length = mask_BxL.shape[1]
     sees = np.repeat(mask_BxL[:, None, :, None] & mask_BxL[:, None, None, :], extra.shape[1], 1)
     if pattern is not None:
-        block_L = np.arange(length) // pattern.block_size
         for b, h in np.ndindex(extra.shape[:2]):
-            num_real = len(set(block_L[mask_BxL[b]]))
-            sees[b, h] &= block_graph(pattern, num_real, extra[b, h])[block_L][:, block_L]
+            # A document's first block begins at its first real token.
+            shift = mask_BxL[b].argmax() % pattern.block_size
+            block_L = np.maximum(np.arange(length) - shift, 0) // pattern.block_size
+            real = sorted(set(block_L[mask_BxL[b]]))
+            sees[b, h] &= block_graph(pattern, real, extra[b, h], causal)[block_L][:, block_L]
     return sees & np.tri(length, dtype=bool) if causal else sees
 
 

@@ -21,61 +21,70 @@ NOTES = [
     "FlexAttention on bigbird's own blocks. huggingface is BigBird's block-sparse function as it "
     "ships; recent versions also fill in a length x length table of weights.",
     "Each peer's output, and its gradients where they are timed, agreed with ours on its graph.",
-    "+bias is T5's relative bias, as in the grid. The floor is the time of bigbird's products at "
-    "the rate of one large product.",
+    "+bias is T5's relative bias, as in the grid; backward, its gradient is computed too. unfused "
+    "is the portable path. The floor is the time of bigbird's products at the matmul rate, which "
+    "is that of one large product. Each pair of blocks has 2 products forward and 5 backward.",
 ]
+# A part's table, and the ratios between its rows.
+Part = tuple[dict[str, Any], list[dict[str, Any]]]
 
 
 def run(settings: AttentionSettings) -> dict[str, Any]:
-    """A table for each part, and the targets."""
+    """A table for each part, and the ratios."""
     parts = {"forward": _forward, "backward": _backward, "long": _long}
     results = [parts[name](settings) for name in settings.only or parts]
     return {
         "tables": [table for table, _ in results],
-        "targets": [each for _, targets in results for each in targets],
+        "ratios": [each for _, ratios in results for each in ratios],
         "notes": NOTES,
     }
 
 
-def _forward(settings: AttentionSettings) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+def _forward(settings: AttentionSettings) -> Part:
     race = Race(f"forward, {settings.length:,} tokens", settings.without)
+    table, ratios = _race_all(race, settings, None, products=2)
+    return table, [*ratios, race.speed_over("bigbird", "flex")]
+
+
+def _backward(settings: AttentionSettings) -> Part:
+    race = Race(f"forward and backward, {settings.length:,} tokens", settings.without)
+    shape = 1, settings.length, settings.heads, settings.head_dim
+    cotangent = jax.random.normal(jax.random.key(1), shape, settings.precision)
+    return _race_all(race, settings, cotangent, products=7)
+
+
+def _long(settings: AttentionSettings) -> Part:
+    race = Race(f"forward, {settings.long_length:,} tokens")
+    inputs = workload.make_inputs(settings, settings.long_length).without_bias()
+    for arm in ("bigbird", "bayes"):
+        _add(race, settings, arm, inputs)
+    return race.run(settings.repeats), [race.time_over("bayes", "bigbird")]
+
+
+def _race_all(
+    race: Race, settings: AttentionSettings, cotangent: Array | None, products: int
+) -> Part:
+    """Times every arm, the peers, and one large product, for `products` a pair of blocks."""
     biased = workload.make_inputs(settings, settings.length)
-    inputs = biased.without_bias()
-    connected_HxNxN = _against_peers(race, settings, inputs, None)
-    _add(race, settings, "bayes", inputs)
-    for arm in ("bigbird", "aft", "aft_sparse", "aft_bayes"):
-        _add(race, settings, arm, biased)
+    connected_HxNxN = _against_peers(race, settings, biased.without_bias(), cotangent)
+    plain, with_bias = ["bayes", "bayes+remainder"], ["bigbird", "aft", "aft_sparse", "aft_bayes"]
+    for arms, inputs in ((plain, biased.without_bias()), (with_bias, biased)):
+        for arm in arms:
+            _add(race, settings, arm, inputs, cotangent)
 
     side = settings.length // 2 if jax.default_backend() == "cpu" else 2 * settings.length
     matrix = jax.random.normal(jax.random.key(0), (side, side), settings.precision)
     race.add("large product", Entry(functools.partial(jax.jit(jnp.matmul), matrix, matrix)))
     table = race.run(settings.repeats)
     rate = 2 * side**3 / table["entries"].pop()["seconds"]["median"]
-    flops = 4 * int(connected_HxNxN.sum()) * settings.block_size**2 * settings.head_dim
+    flops = 2 * products * int(connected_HxNxN.sum()) * settings.block_size**2 * settings.head_dim
     table["floor"] = {"flops": flops, "flops_per_second": rate, "seconds": flops / rate}
     return table, [
-        race.speed_target("bigbird", "flex", 1.8),
-        race.speed_target("bigbird", "huggingface", 5),
-        race.time_target("bayes", "bigbird", 1.75),
-        race.time_target("aft+bias", "bigbird", 1),
-        race.time_target("aft_sparse+bias", "bigbird", 1),
+        race.share_of_rate("bigbird", flops / rate),
+        *(race.time_over(x, "bigbird") for x in [*plain, *(f"{arm}+bias" for arm in with_bias)]),
+        race.speed_over("full", "sdpa"),
+        race.speed_over("bigbird", "huggingface"),
     ]
-
-
-def _backward(settings: AttentionSettings) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    race = Race(f"forward and backward, {settings.length:,} tokens", settings.without)
-    inputs = workload.make_inputs(settings, settings.length).without_bias()
-    cotangent = jax.random.normal(jax.random.key(1), inputs.qkv[0].shape, settings.precision)
-    _against_peers(race, settings, inputs, cotangent)
-    return race.run(settings.repeats), [race.speed_target("bigbird", "huggingface", 4.5)]
-
-
-def _long(settings: AttentionSettings) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    race = Race(f"forward, {settings.long_length:,} tokens")
-    inputs = workload.make_inputs(settings, settings.long_length).without_bias()
-    for arm in ("bigbird", "bayes"):
-        _add(race, settings, arm, inputs)
-    return race.run(settings.repeats), [race.time_target("bayes", "bigbird", 1.75)]
 
 
 def _against_peers(
@@ -122,7 +131,7 @@ def _add(
         return result
     unfused = race.add(f"{name} unfused", entry(fused=False), path="portable")
     # Rounding may change which blocks the Bayesian selector picks.
-    if arm != "bayes":
+    if "bayes" not in arm:
         check_close(f"{name} unfused", unfused, result, settings.precision)
     return result
 

@@ -8,7 +8,7 @@ from bigbird_jax.report.table import align
 
 
 def format_results(results: dict[str, Any]) -> str:
-    """The machine, the tables, each target as met or missed, and notes."""
+    """The machine, the tables, the ratios between their rows, and notes."""
     here = results["environment"]
     cpu = f"{here['cpu']}, {here['cores']} core{'s' * (here['cores'] != 1)}"
     device = cpu if here["backend"] == "cpu" else here["device"]
@@ -16,11 +16,8 @@ def format_results(results: dict[str, Any]) -> str:
     versions = [f"{name} {here['versions'][name]}" for name in shown if here["versions"][name]]
     parts = [[f"{device}; {results['settings']['precision']}; {', '.join(versions)}"]]
     parts += _scaling(results) if "points" in results else map(_race, results["tables"])
-    rows = [
-        [x["target"], _number(x["value"]), f"{x['relation']} {x['bound']:g}", x["status"]]
-        for x in results["targets"]
-    ]
-    parts.append(align([["target", "measured", "wanted", "status"], *rows]))
+    if rows := [[x["ratio"], _number(x["value"])] for x in results.get("ratios", ())]:
+        parts.append(align([["ratio", "measured"], *rows]))
     parts += [textwrap.wrap(note, 100) for note in results["notes"]]
     return "\n\n".join("\n".join(line.rstrip() for line in lines) for lines in parts)
 

@@ -30,25 +30,24 @@ NOTES = [
     "A training step has no dropout, clips the gradient and applies Adam. Hugging Face's first "
     "gave our full arm's loss, and in float32 its gradient norm.",
 ]
+ARMS = ("bigbird", "bayes", "full")
 SUMMARIZERS = {"huggingface": "HuggingFace", "ctranslate2": "CTranslate2"}
 # Imported only when called, so that a machine without PyTorch shows its peers as missing.
 _peers = functools.partial(importlib.import_module, "bigbird_jax.bench.model_peers")
 
 
 def run(settings: ModelSettings) -> dict[str, Any]:
-    """A table for each part, and the targets."""
-    contest, tables, targets = _Contest(settings), [], []
+    """A table for each part, and our speed over each peer's."""
+    contest, tables, ratios = _Contest(settings), [], []
     for part in settings.only or ("greedy", "beam", "train"):
         if part == "train":
-            race, goals = contest.training(), [("bigbird", "huggingface", 4.0)]
+            race, pairs = contest.training(), [("bigbird", "huggingface")]
         else:
             race = contest.summarizing(1 if part == "greedy" else settings.beams)
-            factors = {"bigbird": 2, "bayes": 2, "full": 1}
-            wanted = factors if part == "greedy" else {"bigbird": 1.5, "bayes": 1.5}
-            goals = [(arm, peer, x) for arm, x in wanted.items() for peer in SUMMARIZERS]
+            pairs = [(arm, peer) for arm in ARMS for peer in SUMMARIZERS]
         tables.append(race.run(settings.repeats))
-        targets += [race.speed_target(*goal) for goal in goals]
-    return {"tables": tables, "targets": targets, "notes": NOTES}
+        ratios += [race.speed_over(*pair) for pair in pairs]
+    return {"tables": tables, "ratios": ratios, "notes": NOTES}
 
 
 class _Contest:
@@ -71,7 +70,7 @@ class _Contest:
         search = "greedy" if beams == 1 else f"beam {beams}"
         race = Race(f"{search}, {settings.length:,} tokens in, {count} out", settings.without)
         decode, summaries = DecodeConfig(beams, count, count), {}
-        for name, predictor in self._arms(("bigbird", "bayes", "full"), decode).items():
+        for name, predictor in self._arms(ARMS, decode).items():
             entry = Entry(
                 functools.partial(predictor.generate, self._batch), lambda result: result[0]
             )

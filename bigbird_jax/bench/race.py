@@ -79,24 +79,29 @@ class Race:
         ]
         return {"work": self.work, "entries": rows}
 
-    def ratio(self, name: str, other: str) -> float | None:
-        """One median time over another, or None if either is missing."""
-        if name not in self._seconds or other not in self._seconds:
-            return None
-        return statistics.median(self._seconds[name]) / statistics.median(self._seconds[other])
+    def median(self, name: str) -> float | None:
+        """An entry's median seconds, or None if it is missing."""
+        return statistics.median(self._seconds[name]) if name in self._seconds else None
 
-    def speed_target(self, ours: str, peer: str, factor: float) -> dict[str, Any]:
-        """Whether ours is that many times as fast."""
-        text = f"{self.work}: speed of {ours} over {peer}"
-        return target(text, self.ratio(peer, ours), "at least", factor)
+    def speed_over(self, ours: str, peer: str) -> dict[str, Any]:
+        """How many times as fast as the peer ours is."""
+        return self._ratio(f"speed of {ours} over {peer}", self.median(peer), self.median(ours))
 
-    def time_target(self, ours: str, other: str, factor: float) -> dict[str, Any]:
-        """Whether ours takes no more than that many times as long."""
-        text = f"{self.work}: time of {ours} over {other}"
+    def time_over(self, ours: str, other: str) -> dict[str, Any]:
+        """How many times as long as the other ours takes."""
+        text = f"time of {ours} over {other}"
         paths = [self._details.get(name, {}).get("path") for name in (ours, other)]
         if all(paths) and paths[0] != paths[1]:
             text += f" (unlike paths: {paths[0]} over {paths[1]})"
-        return target(text, self.ratio(ours, other), "at most", factor)
+        return self._ratio(text, self.median(ours), self.median(other))
+
+    def share_of_rate(self, ours: str, floor_seconds: float) -> dict[str, Any]:
+        """Our speed as a share of a large product's, which does our products in `floor_seconds`."""
+        return self._ratio(f"{ours}'s share of the matmul rate", floor_seconds, self.median(ours))
+
+    def _ratio(self, text: str, top: float | None, bottom: float | None) -> dict[str, Any]:
+        value = None if top is None or bottom is None else top / bottom
+        return {"ratio": f"{self.work}: {text}", "value": value}
 
 
 def sample(entry: Entry) -> float:
@@ -122,16 +127,6 @@ def spread(samples: list[float]) -> dict[str, Any]:
         "max": max(samples),
         "samples": samples,
     }
-
-
-def target(text: str, value: float | None, relation: str, bound: float) -> dict[str, Any]:
-    """A figure beside the bound that it should be "at least" or "at most"."""
-    status = "not measured"
-    if value is not None:
-        status = (
-            "met" if (value >= bound if relation == "at least" else value <= bound) else "missed"
-        )
-    return {"target": text, "value": value, "relation": relation, "bound": bound, "status": status}
 
 
 def tolerance(precision: str) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 from bigbird_jax.bench import process
 from bigbird_jax.bench.settings import ScalingSettings, Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PEER_PACKAGES = ("torch", "transformers", "ctranslate2")
 
 
@@ -26,8 +26,6 @@ def run_benchmark(name: str, settings: Settings) -> dict[str, Any]:
     for package in PEER_PACKAGES:
         found = next(iter(importlib.metadata.distributions(name=package)), None)
         here["versions"][package] = found and found.version
-    if here["backend"] != "cpu" or not settings.at_target_sizes():
-        results["notes"] = [*results["notes"], "The targets were set for the defaults, on a CPU."]
     return {
         "format_version": FORMAT_VERSION,
         "benchmark": name,

@@ -6,12 +6,9 @@ from typing import Any
 import numpy as np
 
 from bigbird_jax.bench import process
-from bigbird_jax.bench.race import target
 from bigbird_jax.bench.settings import ScalingSettings
 from bigbird_jax.models.pretrained import find_pretrained
 
-MOST_EXPONENT = 1.15
-MOST_ENCODER_GB = 8
 NOTES = [
     "Each point is one forward call of attention with T5's bias, in a process of its own. Its "
     "memory is the inputs, plus the rise in resident memory or the compiler's plan, whichever is "
@@ -26,7 +23,7 @@ Curve = dict[int, float]
 
 
 def run(settings: ScalingSettings) -> dict[str, Any]:
-    """The points, the growth of each arm, and the targets."""
+    """The points, and the growth of each arm."""
     if settings.model:
         # A wrong name should be refused before the long wait.
         process.call(f"{__name__}:check_model", settings.model)
@@ -40,7 +37,7 @@ def run(settings: ScalingSettings) -> dict[str, Any]:
     linear = [arm for arm in settings.arms if arm != "full"]
     encoders = [_measure("encoder", settings, arm, lengths[-1]) for arm in linear if settings.model]
 
-    growth, targets, fitted = {}, [], [n for n in lengths if n >= settings.fit_from]
+    growth, fitted = {}, [n for n in lengths if n >= settings.fit_from]
     for arm in settings.arms:
         time, memory = curve(points, arm, fastest), curve(points, arm, memory_of)
         # An arm that died at some length must not be judged on the others.
@@ -50,16 +47,7 @@ def run(settings: ScalingSettings) -> dict[str, Any]:
             "memory_exponent": exponent(memory, over),
             "overtakes_full_at": overtakes(time, curve(points, "full", fastest)),
         }
-    for arm in linear:
-        for kind in ("time", "memory"):
-            value = growth[arm][f"{kind}_exponent"]
-            targets.append(target(f"{arm}: {kind} exponent", value, "at most", MOST_EXPONENT))
-    for point in encoders:
-        text = f"{point['arm']}: the encoder's GB at {point['length']:,} tokens"
-        gigabytes = None if point["failed"] else peak_of(point) / 1e9
-        targets.append(target(text, gigabytes, "at most", MOST_ENCODER_GB))
-    found = {"points": points, "encoders": encoders, "growth": growth}
-    return found | {"targets": targets, "notes": NOTES}
+    return {"points": points, "encoders": encoders, "growth": growth, "notes": NOTES}
 
 
 def check_model(name: str) -> None:

@@ -30,12 +30,6 @@ class Settings:
                 if isinstance(each, int) and each < 1:
                     raise UserError(f"--{name.replace('_', '-')} must be at least 1, not {each}.")
 
-    def at_target_sizes(self) -> bool:
-        """Whether the work is that for which the targets were set."""
-        free = ("repeats", "milliseconds", "without", "only", "arms", "plot")
-        fields = (field for field in dataclasses.fields(self) if field.name not in free)
-        return all(getattr(self, field.name) == field.default for field in fields)
-
 
 @dataclasses.dataclass(frozen=True)
 class HeadSettings(Settings):

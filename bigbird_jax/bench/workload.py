@@ -52,17 +52,22 @@ def path(arm: str, settings: HeadSettings) -> str:
 
 
 def _options(arm: str, block_size: int) -> dict[str, Any]:
+    """An arm's name may end in +remainder."""
+    arm, has_remainder, _ = arm.partition("+remainder")
     graph, mixer = ARMS[arm]["attention.graph"], ARMS[arm]["attention.mixer"]
     sparse = {} if graph == "dense" else {"pattern": BlockPattern(block_size), "selector": graph}
-    return {"mixer": mixer, **sparse}
+    return {"mixer": mixer, "remainder": bool(has_remainder), **sparse}
 
 
 def backward(function: Callable[[Inputs], Attention]) -> Callable[[Inputs, Array], list[Array]]:
-    """A function's output, and the gradients of q, k and v given the output's."""
+    """A function's output, and the gradients of q, k, v and any bias, given the output's."""
 
     def both(inputs: Inputs, cotangent: Array) -> list[Array]:
-        output, pull = jax.vjp(lambda *qkv: function(inputs._replace(qkv=qkv)).output, *inputs.qkv)
-        return [output, *pull(cotangent)]
+        def output_of(qkv: tuple[Array, Array, Array], bias: RelativeBias | None) -> Array:
+            return function(inputs._replace(qkv=qkv, bias=bias)).output
+
+        output, pull = jax.vjp(output_of, inputs.qkv, inputs.bias)
+        return [output, *jax.tree.leaves(pull(cotangent))]
 
     return both
 

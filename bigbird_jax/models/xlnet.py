@@ -111,7 +111,8 @@ class RelativeLayer(nnx.Module):
         bias_BxHxQxK = own(scores_BxQxHxR, length - 1 - place_BxQ).swapaxes(1, 2)
         bias_BxHxQxK = jnp.where(visible_BxQxK[:, None], bias_BxHxQxK, -jnp.inf)
         by_content = (q + self.content_bias[...]) * attention.scale
-        y = softmax_attention(None, *(x.swapaxes(1, 2) for x in (by_content, k, v)), bias_BxHxQxK)
+        q, k, v = (x.swapaxes(1, 2) for x in (by_content, k, v))
+        y = softmax_attention(None, q, k, v, bias_BxHxQxK)
         x = self.attention_residual.write(
             x_BxQxE, dropout.fork(0)(attention.join(y.swapaxes(1, 2)))
         )

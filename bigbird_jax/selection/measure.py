@@ -13,8 +13,8 @@ from jax import Array
 
 from bigbird_jax.attention import BayesSelector, BlockPattern
 from bigbird_jax.attention.api import find_selector
-from bigbird_jax.attention.selectors.bayes import share_out
 from bigbird_jax.attention.graph import listed
+from bigbird_jax.attention.selectors.bayes import share_out
 from bigbird_jax.config import AttentionConfig, fields
 from bigbird_jax.data.batches import Batch
 from bigbird_jax.errors import UserError

@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from bigbird_jax.attention.selectors.bayes import share_out
 from bigbird_jax.attention.reference import block_graph
+from bigbird_jax.attention.selectors.bayes import share_out
 from bigbird_jax.config import AttentionConfig
 from bigbird_jax.data.batches import Batch
 from bigbird_jax.monitor import Monitor

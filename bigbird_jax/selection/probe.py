@@ -11,8 +11,8 @@ from jax import Array
 
 from bigbird_jax.attention import BlockPattern, Head, attend
 from bigbird_jax.attention.api import find_mixer, query_scale
-from bigbird_jax.attention.sparse import head_keys
 from bigbird_jax.attention.bias import Bias, NoBias
+from bigbird_jax.attention.sparse import head_keys
 from bigbird_jax.config import AttentionConfig
 from bigbird_jax.data.batches import Batch
 from bigbird_jax.models.transformer import ModelSpec, Params

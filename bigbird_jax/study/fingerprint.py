@@ -26,7 +26,8 @@ COMPUTE_NOTHING = (
 
 def fingerprint(config: RunConfig) -> dict[str, str]:
     """A digest of each source file, by the file's name in the library, or its module's name."""
-    library = (path.relative_to(PACKAGE) for path in sorted(PACKAGE.rglob("*.py")))
+    code = sorted(path for suffix in ("py", "cc", "h") for path in PACKAGE.rglob(f"*.{suffix}"))
+    library = (path.relative_to(PACKAGE) for path in code)
     sources = {
         f"bigbird_jax/{x}": PACKAGE / x for x in library if x.parts[0] not in COMPUTE_NOTHING
     }

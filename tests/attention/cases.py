@@ -3,10 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from bigbird_jax.attention import BlockPattern, FactorisedBias, RelativeBias, attend, reference
 
 PATTERN = BlockPattern(block_size=4, num_window=3, num_global=2, num_extra=2)
+BOTH_PATHS = pytest.mark.parametrize("fused", [True, False], ids=["native", "portable"])
 GRAPHS = {
     "dense": {},
     "causal": {"causal": True},
@@ -52,6 +54,7 @@ def assert_matches_reference(q, k, v, mask, bias, mixer, tolerance=1e-4, **optio
 
     def plain(q, k, v, bias):
         w = reference.bias_matrix(bias, mask.shape[1])
+        k, v = (x.repeat(q.shape[2] // x.shape[2], axis=2) for x in (k, v))
         return getattr(reference, mixer)(q, k, v, w, sees), None
 
     with jax.enable_x64():

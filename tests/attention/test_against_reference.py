@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bigbird_jax.attention import BlockPattern, RelativeBias, attend, reference
-from tests.attention.cases import GRAPHS, assert_matches_reference, inputs, make_bias
+from tests.attention.cases import BOTH_PATHS, GRAPHS, assert_matches_reference, inputs, make_bias
 
 
 @pytest.mark.parametrize("graph", GRAPHS)
@@ -20,26 +20,34 @@ from tests.attention.cases import GRAPHS, assert_matches_reference, inputs, make
         ("aft", "local"),
     ],
 )
-def test_values_and_gradients_match_the_equation(mixer, bias, graph):
+@BOTH_PATHS
+def test_values_and_gradients_match_the_equation(mixer, bias, graph, fused):
+    if fused and (bias in ("full", "local") or (mixer, graph) == ("aft", "causal")):
+        pytest.skip("only the portable path has this")
     # Dense paths work in chunks of up to 256 tokens, so they need longer inputs to use several.
     lengths = (43, 22, 0) if "pattern" in GRAPHS[graph] else (275, 70, 0)
     q, k, v, mask = inputs(lengths)
-    assert_matches_reference(q, k, v, mask, make_bias(bias, lengths[0]), mixer, **GRAPHS[graph])
+    options = {**GRAPHS[graph], "fused": fused}
+    assert_matches_reference(q, k, v, mask, make_bias(bias, lengths[0]), mixer, **options)
 
 
 @pytest.mark.parametrize("graph", GRAPHS)
-def test_aft_is_right_with_keys_of_ten_thousand(graph):
+@BOTH_PATHS
+def test_aft_is_right_with_keys_of_ten_thousand(graph, fused):
     q, k, v, mask = inputs((150, 81))
     k += np.random.default_rng(3).choice([-1e4, 1e4], k.shape, p=[0.97, 0.03]).astype(np.float32)
-    assert_matches_reference(q, k, v, mask, make_bias("relative", 150), "aft", **GRAPHS[graph])
+    assert_matches_reference(
+        q, k, v, mask, make_bias("relative", 150), "aft", fused=fused, **GRAPHS[graph]
+    )
 
 
 @pytest.mark.parametrize("graph", GRAPHS)
-def test_aft_is_right_with_a_bias_as_large_as_t5s(graph):
+@BOTH_PATHS
+def test_aft_is_right_with_a_bias_as_large_as_t5s(graph, fused):
     q, k, v, mask = inputs((150, 81))
     table = np.random.default_rng(4).uniform(-20, 48, (2, 41)).astype(np.float32)
     bias = RelativeBias(jax.numpy.asarray(table))
-    assert_matches_reference(q, 5 * k, v, mask, bias, "aft", **GRAPHS[graph])
+    assert_matches_reference(q, 5 * k, v, mask, bias, "aft", fused=fused, **GRAPHS[graph])
 
 
 @pytest.mark.parametrize("mixer", ["softmax", "aft"])
@@ -59,17 +67,25 @@ def test_the_accelerator_path_matches_the_equation(mixer, monkeypatch):
     mixer=st.sampled_from(["softmax", "aft"]),
     selector=st.sampled_from(["random", "bayes"]),
     reach=st.integers(0, 12),
+    fused=st.booleans(),
 )
-def test_any_pattern_at_any_length_matches_the_equation(pattern, lengths, mixer, selector, reach):
+def test_any_pattern_at_any_length_matches_the_equation(
+    pattern, lengths, mixer, selector, reach, fused
+):
     q, k, v, mask = inputs(lengths)
     bias = make_bias("relative", max(lengths), reach=reach)
-    assert_matches_reference(q, k, v, mask, bias, mixer, pattern=pattern, selector=selector)
+    assert_matches_reference(
+        q, k, v, mask, bias, mixer, pattern=pattern, selector=selector, fused=fused
+    )
 
 
-def test_cross_attention_matches_jax():
+@BOTH_PATHS
+def test_cross_attention_matches_jax(fused):
     q, k, v, mask = inputs((30, 11))
     wanted = jax.nn.dot_product_attention(q[:, :7], k, v, mask=mask[:, None, None])
-    np.testing.assert_allclose(attend(q[:, :7], k, v, mask=mask).output, wanted, atol=1e-5)
+    np.testing.assert_allclose(
+        attend(q[:, :7], k, v, mask=mask, fused=fused).output, wanted, atol=1e-5
+    )
 
 
 def test_the_reference_graph_is_the_one_in_the_docs():

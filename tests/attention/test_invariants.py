@@ -8,7 +8,7 @@ from jax.extend.core import subjaxprs
 
 from bigbird_jax.attention import BlockPattern, RelativeBias, attend
 from bigbird_jax.errors import UserError
-from tests.attention.cases import GRAPHS, PATTERN, inputs, make_bias
+from tests.attention.cases import BOTH_PATHS, GRAPHS, PATTERN, inputs, make_bias
 
 MIXERS = pytest.mark.parametrize("mixer", ["softmax", "aft"])
 
@@ -31,9 +31,10 @@ def test_a_document_does_not_depend_on_padding_or_neighbours(mixer, graph):
     ("mixer", "bias"),
     [("softmax", "relative"), ("aft", "relative"), ("aft", "full"), ("aft", None)],
 )
-def test_causal_attention_cannot_see_the_future(mixer, bias):
+@BOTH_PATHS
+def test_causal_attention_cannot_see_the_future(mixer, bias, fused):
     q, k, v, _ = inputs((60,))
-    options = {"mixer": mixer, "bias": make_bias(bias, 60), "causal": True}
+    options = {"mixer": mixer, "bias": make_bias(bias, 60), "causal": True, "fused": fused}
     before = attend(q, k, v, **options).output
     for cut in (1, 16, 21, 59):
         change = 1e4 * (np.arange(60) >= cut)[:, None, None].astype(np.float32)
@@ -72,7 +73,8 @@ def test_no_array_is_length_by_length_forward_or_backward(mixer, bias, graph):
     x = jax.ShapeDtypeStruct((1, length, 1, 16), jnp.float32)
 
     def loss(q, k, v, bias):
-        return attend(q, k, v, mixer=mixer, bias=bias, **options).output.sum()
+        both = (attend(q, k, v, mixer=mixer, bias=bias, fused=x, **options) for x in (True, False))
+        return sum(result.output.sum() for result in both)
 
     program = jax.make_jaxpr(jax.grad(loss, (0, 1, 2, 3)))(x, x, x, make_bias(bias, length, 1, 91))
     assert 16 * length <= largest_array(program.jaxpr) <= length * length // 8
@@ -96,7 +98,10 @@ def test_half_precision_inputs_keep_their_type():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"pattern": PATTERN, "causal": True}, "bidirectional"),
+        ({"pattern": PATTERN, "cross": True}, "only to self-attention"),
+        ({"pattern": PATTERN, "causal": True, "selector": "huggingface"}, "bidirectional"),
+        ({"pattern": PATTERN, "causal": True, "remainder": True}, "prefill=True"),
+        ({"pattern": PATTERN, "remainder": True, "mask": np.tri(8)[None, None]}, "whole blocks"),
         ({"mixer": "aft", "cross": True}, "same sequence"),
         ({"mask": np.ones((1, 5))}, "mask must be"),
         ({"bias": RelativeBias(np.zeros((1, 3)))}, "heads"),

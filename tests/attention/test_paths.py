@@ -7,9 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bigbird_jax.attention import BlockPattern, attend, cudnn, head, reference
+from bigbird_jax.attention import BlockPattern, FactorisedBias, attend, blocks, reference
 from bigbird_jax.attention.api import attention_path
-from tests.attention.cases import GRAPHS, PATTERN, assert_matches_reference, inputs, make_bias
+from bigbird_jax.attention.backends import cudnn
+from examples.my_attention import softplus
+from tests.attention.cases import (
+    BOTH_PATHS,
+    GRAPHS,
+    PATTERN,
+    assert_matches_reference,
+    inputs,
+    make_bias,
+)
 
 ON_A_GPU = jax.default_backend() == "gpu"
 
@@ -33,12 +42,15 @@ def _gpu(monkeypatch):
 
 @pytest.mark.parametrize("mixer", ["softmax", "aft"])
 def test_rows_taken_in_chunks_match_the_equation(mixer, monkeypatch):
-    monkeypatch.setattr(head, "LOGITS_AT_ONCE", 150)
+    monkeypatch.setattr(blocks, "LOGITS_AT_ONCE", 150)
     q, k, v, mask = inputs((53, 20))
-    assert_matches_reference(q, k, v, mask, make_bias("relative", 0), mixer, **GRAPHS["bayes"])
+    assert_matches_reference(
+        q, k, v, mask, make_bias("relative", 0), mixer, fused=False, **GRAPHS["bayes"]
+    )
 
 
-def test_the_kernel_takes_forward_mode_second_derivatives_and_vmap():
+@BOTH_PATHS
+def test_the_kernel_takes_forward_mode_second_derivatives_vmap_and_remat(fused):
     q, k, v, mask = inputs((40,))
     result = attend(q, k, v, pattern=PATTERN)
     sees = reference.connections(mask, PATTERN, np.asarray(result.extra))
@@ -51,20 +63,64 @@ def test_the_kernel_takes_forward_mode_second_derivatives_and_vmap():
             jax.jvp(gradient, (k,), (v,))[1],
             jax.grad(lambda k: (gradient(k) * v).sum())(k),
             jax.vmap(gradient)(jnp.stack([k, q])),
+            jax.vmap(lambda x: jax.jvp(function, (k,), (x,))[1])(jnp.stack([v, q])),
+            jax.grad(lambda k: jax.vmap(jax.checkpoint(function))(jnp.stack([k, 2 * k])).std())(k),
         )
 
-    got = derivatives(lambda k: attend(q, k, v, pattern=PATTERN).output)
+    got = derivatives(lambda k: attend(q, k, v, pattern=PATTERN, fused=fused).output)
     wanted = derivatives(lambda k: reference.softmax(q, k, v, 0, sees))
     for a, b in zip(got, wanted, strict=True):
         np.testing.assert_allclose(a, b, atol=2e-4)
 
 
-def test_a_shared_bias_gets_its_gradient_inside_a_users_shard_map():
+@pytest.mark.parametrize("mixer", ["softmax", "aft"])
+def test_the_search_and_the_remainder_have_the_portable_paths_derivatives(mixer):
+    q, k, v, _ = inputs((40,), heads=1)
+
+    def derivatives(fused):
+        def loss(k, scale):
+            options = {"mixer": mixer, "remainder": True, "fused": fused, **GRAPHS["bayes"]}
+            return (attend(q, k, v, scale=scale, **options).output ** 2).sum()
+
+        forward = jax.jvp(loss, (k, 0.7), (v, 1.0))
+        return forward, jax.vmap(jax.grad(loss, (0, 1)), (0, None))(jnp.stack([k, q]), 0.7)
+
+    got, wanted = (
+        jax.tree.leaves(jax.jit(derivatives, static_argnums=0)(x)) for x in (True, False)
+    )
+    for a, b in zip(got, wanted, strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.skipif(ON_A_GPU, reason="the native kernels are for CPUs")
+def test_the_path_that_is_reported_is_the_one_that_runs():
+    q, k, v, _ = inputs((40,))
+    for path, dtype, options in [
+        ("native", "float32", {}),
+        ("native", "bfloat16", {"pattern": PATTERN, "mixer": "aft", "remainder": True}),
+        ("native", "float32", {"pattern": PATTERN, "causal": True}),
+        ("portable", "float32", {"fused": False}),
+        ("portable", "float64", {}),
+        ("portable", "float32", {"mixer": softplus}),
+        ("portable", "float32", {"mixer": "aft", "causal": True}),
+        ("portable", "float32", {"bias": make_bias("full", 40)}),
+    ]:
+        kind = {"bias": FactorisedBias} if "bias" in options else {}
+        assert attention_path(dtype, 4, **options | kind) == path
+        with jax.enable_x64(dtype == "float64"):
+            arrays = (jnp.asarray(x, dtype) for x in (q, k, v))
+            program = jax.jit(functools.partial(attend, **options)).lower(*arrays)
+        assert ("@bigbird_jax_" in program.as_text()) == (path == "native")
+
+
+@BOTH_PATHS
+@pytest.mark.parametrize("graph", ["dense", "random"])
+def test_a_shared_bias_gets_its_gradient_inside_a_users_shard_map(graph, fused):
     (*qkv, _), bias = inputs((24,)), make_bias("relative", 0)
     mesh, spec = jax.sharding.Mesh(jax.devices()[:1], "batch"), jax.sharding.PartitionSpec
 
     def plain(qkv, bias):
-        return attend(*qkv, bias=bias).output
+        return attend(*qkv, bias=bias, fused=fused, **GRAPHS[graph]).output
 
     def gradient(function):
         return jax.jit(jax.grad(lambda bias: (function(qkv, bias) ** 2).sum()))(bias).table
@@ -88,6 +144,7 @@ def test_a_shared_bias_gets_its_gradient_inside_a_users_shard_map():
 def test_the_fused_path_matches_the_equation(graph, bias, dtype):
     options = GRAPHS[graph] | ({"pattern": BlockPattern(8)} if "pattern" in GRAPHS[graph] else {})
     *qkv, mask = inputs((107, 62, 0), dim=16)
+    mask[1, :5] = mask[1, 30:33] = False
     assert attention_path(dtype, 16, options.get("pattern")) == "cudnn"
     low = (jnp.asarray(x, dtype) for x in qkv)
     tolerance = 0.01 if dtype == "float16" else 0.08

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import scipy.special
 import scipy.stats
+from bigbird_jax.attention.bayes import ACQUISITIONS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bigbird_jax.attention import BayesSelector, BlockPattern, attend, gp, reference
-from bigbird_jax.attention.bayes import ACQUISITIONS
 from tests.attention.cases import PATTERN, assert_matches_reference, inputs, make_bias
 from tests.models.peers import peer
 

@@ -55,13 +55,15 @@ def missing(results):
 
 
 @pytest.mark.peers
-def test_attention_agrees_with_its_peers_and_judges_every_target(capsys):
+def test_attention_agrees_with_its_peers_and_gives_every_ratio(capsys):
     peer("transformers")
     results = results_of(f"{ATTENTION} --only forward backward", capsys)
     assert missing(results) == {"flex"}
-    assert [x["value"] is None for x in results["targets"]] == [True] + [False] * 5
+    unmeasured = [x["ratio"] for x in results["ratios"] if x["value"] is None]
+    assert unmeasured == ["forward, 48 tokens: speed of bigbird over flex"]
     # Two global rows of 12 blocks; 10 rows of 8, of which the outer two overlap a global block.
-    assert results["tables"][0]["floor"]["flops"] == 2 * (24 + 80 - 2) * 4 * 4 * 4 * 8
+    one_product_each = 2 * (24 + 80 - 2) * 2 * 4 * 4 * 8
+    assert [x["floor"]["flops"] / one_product_each for x in results["tables"]] == [2, 7]
     assert "flex is missing: left out" in format_results(results)
 
 
@@ -102,7 +104,7 @@ def test_the_model_agrees_with_its_peers(tiny_t5, capsys):
     sizes = "--length 48 --summary-length 6 --block-size 4 --repeats 1 --only greedy train"
     results = results_of(f"model --model {tiny_t5} {sizes}", capsys)
     assert not missing(results)
-    assert [x["value"] > 0 for x in results["targets"]] == [True] * 7
+    assert [x["value"] > 0 for x in results["ratios"]] == [True] * 7
 
 
 @pytest.mark.peers
@@ -119,5 +121,5 @@ def test_scaling_measures_attention_and_the_encoder_and_draws_them(tiny_t5, tmp_
     # At the least: q, k, v and the output.
     assert all(x["memory_bytes"] > 4 * x["length"] * 2 * 8 * 4 for x in results["points"])
     assert results["encoders"][0]["peak_memory_bytes"] > 0
-    assert "aft: the encoder's GB at 256 tokens" in format_results(results)
+    assert "peak GB" in format_results(results)
     assert "tokens" in plot.read_text()

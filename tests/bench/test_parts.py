@@ -11,7 +11,7 @@ from bigbird_jax.errors import UserError
 from experiments import bench
 
 
-def test_entries_take_turns_and_targets_follow_their_medians(monkeypatch):
+def test_entries_take_turns_and_ratios_follow_their_medians(monkeypatch):
     order, seconds = [], {"ours": itertools.cycle([1, 1, 9]), "peer": itertools.repeat(2)}
     monkeypatch.setattr(
         race, "sample", lambda entry: order.append(entry()) or next(seconds[entry()])
@@ -24,10 +24,10 @@ def test_entries_take_turns_and_targets_follow_their_medians(monkeypatch):
     assert order == ["ours", "peer", "peer", "ours", "ours", "peer"]
     assert ours["seconds"] == {"median": 1, "min": 1, "max": 9, "samples": [1, 1, 9]}
     assert absent["missing"] == "no_such_peer is not installed"
-    assert contest.speed_target("ours", "peer", 2)["status"] == "met"
-    assert contest.speed_target("ours", "peer", 2.1)["status"] == "missed"
-    assert contest.time_target("peer", "ours", 1.75)["status"] == "missed"
-    assert contest.speed_target("ours", "absent", 1)["status"] == "not measured"
+    assert contest.speed_over("ours", "peer")["value"] == 2
+    assert contest.time_over("ours", "peer")["value"] == 0.5
+    assert contest.share_of_rate("peer", 1.5)["value"] == 0.75
+    assert contest.speed_over("ours", "absent")["value"] is None
 
 
 @pytest.mark.parametrize("theirs", [np.full(4, 1.01), np.full(4, np.nan), np.ones((4, 1))])
@@ -56,8 +56,8 @@ def test_growth_is_fitted_to_the_long_points_and_an_arm_that_died_is_not_judged(
         [None, 1, 1.3, 2]
     )
     assert [x["overtakes_full_at"] for x in results["growth"].values()] == [1024, 1024, None, None]
-    statuses = [x["status"] for x in results["targets"]]
-    assert statuses == ["not measured", "not measured", "met", "met", "missed", "met"]
+    memory = [x["memory_exponent"] for x in results["growth"].values()]
+    assert memory == pytest.approx([None, 1, 1, 1])
 
 
 def test_a_fresh_process_has_the_allocators_settings_and_its_death_is_reported(monkeypatch):
@@ -84,11 +84,11 @@ def test_mistakes_are_refused_before_anything_is_measured(arguments, message, mo
         bench.main(arguments.split())
 
 
-def test_a_target_that_compares_fused_with_unfused_says_so():
+def test_a_ratio_that_compares_fused_with_unfused_says_so():
     contest = Race("work")
     for name, path in (("aft", "portable"), ("bayes", "cudnn"), ("bigbird", "cudnn")):
         contest.add(name, Entry(list), path=path)
-    assert [contest.time_target(name, "bigbird", 1)["target"] for name in ("aft", "bayes")] == [
+    assert [contest.time_over(name, "bigbird")["ratio"] for name in ("aft", "bayes")] == [
         "work: time of aft over bigbird (unlike paths: portable over cudnn)",
         "work: time of bayes over bigbird",
     ]

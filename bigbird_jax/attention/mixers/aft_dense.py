@@ -33,7 +33,7 @@ def _all_blocks(blocks: Blocks, causal: bool) -> Partial:
         offset_M = jnp.arange(-near, 0 if causal else near + 1)
         if len(offset_M):
             columns_NxM = block_N[:, None] + offset_M
-            result = merge(result, blocks.mix_rows(mix, block_N, columns_NxM))
+            result = merge(result, aft_blocks.mix_rows(blocks, block_N, columns_NxM))
     if not causal:
         return result
     bias_NxTxS = blocks.bias.tiles(block_N, block_N[:, None], size)[:, 0]

@@ -3,14 +3,12 @@
 import dataclasses
 from typing import TYPE_CHECKING
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bigbird_jax.attention.blocks import Blocks, Tokens
+from bigbird_jax.attention.blocks import Blocks, Measure, T, Tokens
 from bigbird_jax.attention.derivatives import Kernel
 from bigbird_jax.attention.mixers import aft_blocks, aft_dense
-from bigbird_jax.attention.mixers.aft_blocks import AFT_BIAS_LIMIT, exp_bias
 from bigbird_jax.attention.mixers.base import BlockMixer
 from bigbird_jax.attention.mixers.priors import Prior, aft_prior
 from bigbird_jax.attention.mixers.remainder import aft_remainder
@@ -18,8 +16,6 @@ from bigbird_jax.attention.partial import Partial, Weight, merge
 
 if TYPE_CHECKING:
     from bigbird_jax.attention.head import Head
-
-__all__ = ["AFT_BIAS_LIMIT", "AttentionFree", "aft", "exp_bias"]
 
 
 class AttentionFree(BlockMixer):
@@ -48,6 +44,12 @@ class AttentionFree(BlockMixer):
             self.rows(dataclasses.replace(blocks, causal=False), rows_N, earlier_NxM),
             super().rows(blocks, rows_N, own_Nx1),
         )
+
+    def weigh(
+        self, blocks: Blocks, rows_N: Array, columns_NxM: Array | None, measure: Measure[T]
+    ) -> tuple[Partial, T]:
+        blocks, mixer = aft_blocks.prepared(blocks)
+        return blocks.weigh_cells(mixer, rows_N, blocks.or_everything(rows_N, columns_NxM), measure)
 
     def dense(self, tokens: Tokens, fused: Kernel | None) -> Array:
         if tokens.pairs is not None:

@@ -58,6 +58,14 @@ def runnable() -> list[str]:
     return [name for name in build.instruction_sets() if can_run(name.encode())]
 
 
+def cache_folder() -> Path:
+    """Where the kernels are compiled if the installed ones are missing or out of date."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = cache / "bigbird_jax" / f"jaxlib-{jaxlib.__version__}"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
 def call(
     kernel: str,
     inputs: Sequence[Array],
@@ -121,9 +129,7 @@ def _folder() -> Path:
     """Where the libraries of today's sources are: installed, or else in the user's cache."""
     if build.is_built(installed := Path(__file__).parent):
         return installed
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = cache / "bigbird_jax" / f"jaxlib-{jaxlib.__version__}"
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = cache_folder()
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not build.is_built(folder):

@@ -92,4 +92,7 @@ class Passes:
         if blocks is None or not self.mergeable:
             return PORTABLE.output(problem, blocks, None)
         partial = PORTABLE.partial(problem, blocks, None)
-        return partial.output().astype(jnp.float32), partial.log_weight().astype(jnp.float32)
+        output, log_weight = partial.output(), partial.log_weight()
+        # With no bias, AFT's weight is one for all of a block's queries. The kernel's never is.
+        log_weight = jnp.broadcast_to(log_weight, (*output.shape[:3], log_weight.shape[3]))
+        return output.astype(jnp.float32), log_weight.astype(jnp.float32)
