@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -10,20 +12,14 @@ from tests.attention.cases import BOTH_PATHS, GRAPHS, assert_matches_reference, 
 
 @pytest.mark.parametrize("graph", GRAPHS)
 @pytest.mark.parametrize(
-    ("mixer", "bias"),
+    ("mixer", "bias", "fused"),
     [
-        ("softmax", None),
-        ("softmax", "relative"),
-        ("aft", None),
-        ("aft", "relative"),
-        ("aft", "full"),
-        ("aft", "local"),
+        *itertools.product(["softmax", "aft"], [None, "relative"], [True, False]),
+        ("aft", "full", False),
+        ("aft", "local", False),
     ],
 )
-@BOTH_PATHS
 def test_values_and_gradients_match_the_equation(mixer, bias, graph, fused):
-    if fused and (bias in ("full", "local") or (mixer, graph) == ("aft", "causal")):
-        pytest.skip("only the portable path has this")
     # Dense paths work in chunks of up to 256 tokens, so they need longer inputs to use several.
     lengths = (43, 22, 0) if "pattern" in GRAPHS[graph] else (275, 70, 0)
     q, k, v, mask = inputs(lengths)

@@ -102,7 +102,7 @@ def test_the_path_that_is_reported_is_the_one_that_runs():
         ("portable", "float32", {"fused": False}),
         ("portable", "float64", {}),
         ("portable", "float32", {"mixer": softplus}),
-        ("portable", "float32", {"mixer": "aft", "causal": True}),
+        ("native", "float32", {"mixer": "aft", "causal": True}),
         ("portable", "float32", {"bias": make_bias("full", 40)}),
     ]:
         kind = {"bias": FactorisedBias} if "bias" in options else {}

@@ -19,7 +19,7 @@ from tests.attention.cases import inputs, make_bias
 from tests.attention.native.builds import BUILDS, SANITIZED, running_on
 
 BACKENDS = dict(zip(("softmax", "aft"), native.BACKENDS, strict=True))
-SEEDS = {"softmax": range(24), "aft": range(100, 114)}
+SEEDS = {"softmax": range(24), "aft": range(1, 21)}
 
 
 @functools.cache
@@ -56,7 +56,7 @@ def random_case(mixer, seed):
         mixer=MIXERS[mixer],
         scale=float(dim**-0.5) if is_softmax else 1.0,
         block_size=int(size),
-        causal=bool(is_softmax and length == num_keys and rng.random() < 0.4),
+        causal=bool(length == num_keys and rng.random() < 0.4),
         precision="float32",
     )
     count = problem.num_blocks
@@ -120,13 +120,15 @@ def test_values_and_gradients_match_the_equation(build, mixer):
                 np.testing.assert_allclose(a, b, atol=5e-5, rtol=5e-5, err_msg=f"seed {seed}")
 
 
-def test_the_random_cases_reach_every_feature():
-    cases = [random_case("softmax", seed) for seed in SEEDS["softmax"]]
+@pytest.mark.parametrize("mixer", SEEDS)
+def test_the_random_cases_reach_every_feature(mixer):
+    cases = [random_case(mixer, seed) for seed in SEEDS[mixer]]
     live = [(x, blocks) for x, blocks, _ in cases if times_seen(x, blocks).any()]
     for feature in (
         lambda x, blocks: x.causal and blocks,
-        lambda x, blocks: x.pairs is not None and blocks,
-        lambda x, blocks: x.q.shape[1] != x.k.shape[1],
+        lambda x, blocks: x.causal and not blocks,
+        lambda x, blocks: mixer == "aft" or (x.pairs is not None and blocks),
+        lambda x, blocks: mixer == "aft" or x.q.shape[1] != x.k.shape[1],
         lambda x, blocks: x.q.shape[2] != x.k.shape[2] and blocks,
         lambda x, blocks: x.start_B is not None and (x.start_B % x.block_size).any(),
         lambda x, blocks: 64 < x.block_size < x.q.shape[1] and blocks,

@@ -28,6 +28,9 @@ from bigbird_jax.attention.problem import BlockList, Problem
 if TYPE_CHECKING:
     from bigbird_jax.attention.head import Head
 
+# Dense causal AFT takes a row's own block pair by pair, so its blocks are smaller than usual.
+CAUSAL_AFT_BLOCK = 32
+
 
 class Native(Portable):
     """What the kernels of both mixers share. 16-bit inputs are widened to float32."""
@@ -109,15 +112,17 @@ class NativeSoftmax(Native):
 
 
 class NativeAft(Native):
-    """AFT where all of a block's queries see the same keys."""
+    """AFT over any graph, unless the mask differs from query to query."""
 
     def supports(self, call: Call) -> bool:
-        suits = call.mixer is aft and not call.causal and not call.has_pairs
+        suits = call.mixer is aft and not call.has_pairs
         return suits and super().supports(call)
 
     def run(
         self, problem: Problem, blocks: BlockList | None, known: Partial | None, mergeable: bool
     ) -> Any:
+        if blocks is None and problem.causal:
+            problem = dataclasses.replace(problem, block_size=CAUSAL_AFT_BLOCK)
         passes = Passes("aft", weight_per_channel=True, mergeable=mergeable)
         return passes(_with_clipped_bias(problem), blocks, None)
 
@@ -129,6 +134,8 @@ class NativeAft(Native):
         fixed: Weight | None = None,
         so_far: Partial | None = None,
     ) -> Observation:
+        if head.causal:
+            return super().observe(head, rows_R, columns_RxM, fixed, so_far)
         # Weights need no values, and picks are mostly far blocks, which cost little to attend
         # to. So the output is left to the one pass at the end.
         problem, number = operands.place_of(head)

@@ -61,7 +61,8 @@ class Passes:
         if not self.weight_per_channel:
             weight = floats(*rows, size, 1), floats(*rows, size, 1)
         elif with_weight:
-            weight = floats(*rows, size, head_dim), floats(*rows, 1, head_dim)
+            tops = size if problem.causal else 1
+            weight = floats(*rows, size, head_dim), floats(*rows, tops, head_dim)
         else:
             weight = floats(0), floats(0)
         output, total, top = library.call(

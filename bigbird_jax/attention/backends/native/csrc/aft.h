@@ -3,8 +3,8 @@
 //     y_t = sigmoid(q_t) sum_s exp(k_s + w_ts) v_s / sum_s exp(k_s + w_ts),  for each channel.
 //
 // Channels lie along the vector lanes. A *near* block needs a product of exp(w) with exp(k). For a
-// *far* block w is one constant, so only the block's sums are needed. `Scaling` in mixers/aft_blocks.py
-// explains what keeps every factor within float32.
+// *far* block w is one constant, so only the block's sums are needed. `Scaling` in
+// mixers/aft_blocks.py explains what keeps every factor within float32.
 #pragma once
 
 #include "problem.h"

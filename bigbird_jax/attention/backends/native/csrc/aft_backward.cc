@@ -48,6 +48,10 @@ class Backward {
     Index number;
     Span keys;
     Matrix d_k, d_v;
+
+    void add(Index s, Index d, Vec to_k, Vec to_v) const {
+      store(d_k[s] + d, load(d_k[s] + d) + to_k), store(d_v[s] + d, load(d_v[s] + d) + to_v);
+    }
   };
 
   // Row t of `to` gets `unit` times the gradients of query t's denominator and numerator. If `d_q`
@@ -75,8 +79,22 @@ class Backward {
     }
   }
 
-  const float* row_top(Index number, Index i) const {
-    return problem_.input(kTop).as<float>() + (number * problem_.rows + i) * dim_;
+  // The tops of a row's queries, which all share one unless they are causal.
+  Matrix tops(const Head& head, Index number, Index i) const {
+    Index at = (number * problem_.rows + i) * (head.causal ? size_ : 1) * dim_;
+    return {problem_.input(kTop).as<float>() + at, head.causal ? dim_ : 0};
+  }
+
+  // Earlier blocks take a causal row's gradients in one unit: that of its first query's top.
+  void to_first_querys_units(const Head& head, Matrix tops, Index count, Matrix gradients) const {
+    for (Index t = 1; head.causal && t < count; ++t) {
+      for (Index d = 0; d < dim_; d += kLanes) {
+        Vec half =
+            exp((load_up_to(tops[0] + d, dim_ - d) - load_up_to(tops[t] + d, dim_ - d)) * .5f);
+        for (float* x : {gradients[t] + d, gradients[t] + width_ + d})
+          store(x, load(x) * half * half);
+      }
+    }
   }
 
   // The queries' own gradients, and the sums that the row passes to its far blocks.
@@ -87,6 +105,7 @@ class Backward {
     Scratch gradients(size_, 2 * width_);
     query_gradients(head, number, queries, 1, gradients,
                     problem_.like_q(d_q_, number).from(queries.first));
+    to_first_querys_units(head, tops(head, number, i), queries.count, gradients);
     ChannelSums& all = rows_[number][i] = no_sums(dim_);
     for (Index d = 0; queries.count && d < dim_; d += kLanes) {
       Sums sums;
@@ -95,7 +114,7 @@ class Backward {
         sums.numerator += load(gradients[t] + width_ + d);
       }
       // The gradient of a sum in units of exp(top) is in units of exp(-top).
-      Vec top = load_up_to(row_top(number, i) + d, dim_ - d);
+      Vec top = load_up_to(tops(head, number, i).data + d, dim_ - d);
       sums.top = top == kEmpty ? top : -top;
       all[d / kLanes] = sums;
     }
@@ -133,6 +152,7 @@ class Backward {
     ChannelSums far[] = {seeing_all_[number].from(j + near + 1),
                          seeing_all_[number].before(j - near)};
     auto read_by = [&](Index i) {
+      if (head.causal && i <= j) return i == j ? from_own_row(head, number, column) : void();
       if (positions.is_near(i, j)) return from_near_row(head, positions, number, i, column);
       add(far[j > i], rows_[number][i]);
     };
@@ -140,7 +160,7 @@ class Backward {
       if (list_.sees_all(number, i)) read_by(i);
     }
     for (Index i : readers_[number][j]) read_by(i);
-    for (int side : {0, 1}) {
+    for (int side = 0; side < (head.causal ? 1 : 2); ++side) {
       float d_far_bias = from_far_rows(head, far[side], positions.far_bias(side), column);
       if (float* d_bias = d_bias_.part(number, j)) d_bias[side * 2 * head.bias.reach] += d_far_bias;
     }
@@ -158,12 +178,37 @@ class Backward {
         Vec weight = exp(load_up_to(head.k[token] + d, dim - d) + sums.top + bias);
         Vec d_v = weight * sums.numerator;
         Vec d_k = d_v * load_up_to(head.v[token] + d, dim - d) + weight * sums.denominator;
-        store(column.d_k[s] + d, load(column.d_k[s] + d) + d_k);
-        store(column.d_v[s] + d, load(column.d_v[s] + d) + d_v);
+        column.add(s, d, d_k, d_v);
         d_bias += d_k;
       }
     }
     return sum_lanes(d_bias);
+  }
+
+  // A causal row over its own block, pair by pair.
+  void from_own_row(const Head& head, Index number, const Column& column) {
+    const Index dim = dim_, first = column.keys.first;
+    Span queries = head.query_block(column.number);
+    Matrix top = tops(head, number, column.number);
+    Scratch gradients(size_, 2 * width_);
+    query_gradients(head, number, queries, 1, gradients, {});
+    for (Index back = 0; back < queries.count; ++back) {
+      Vec d_w{};
+      for (Index s = 0, t = back; s < column.keys.count && t < queries.count; ++s, ++t) {
+        for (Index d = 0; head.key_mask[first + s] && d < dim; d += kLanes) {
+          Vec below_top =
+              load_up_to(head.k[first + s] + d, dim - d) - load_up_to(top[t] + d, dim - d);
+          Vec weight = exp(below_top + head.bias.at(-back));
+          Vec d_v = weight * load(gradients[t] + width_ + d);
+          Vec d_k =
+              d_v * load_up_to(head.v[first + s] + d, dim - d) + weight * load(gradients[t] + d);
+          column.add(s, d, d_k, d_v), d_w += d_k;
+        }
+      }
+      if (float* d_bias = d_bias_.part(number, column.number)) {
+        d_bias[head.bias.entry(-back)] += sum_lanes(d_w);
+      }
+    }
   }
 
   void from_near_row(const Head& head, const Positions& positions, Index number, Index i,
@@ -174,7 +219,8 @@ class Backward {
     Scratch gradients(size_, 2 * width), weights(size_, 2 * width), passed(size_, 2 * width);
     Scratch top(1, dim_), line(1, 2 * size_);
     query_gradients(head, number, queries, positions.unit, gradients, {});
-    top.fill(0), std::copy_n(row_top(number, i), dim_, top.data);
+    to_first_querys_units(head, tops(head, number, i), queries.count, gradients);
+    top.fill(0), std::copy_n(tops(head, number, i).data, dim_, top.data);
     exponentiate_keys(head, keys, top.data, positions.boost, weights);
 
     Factor w = positions.between(queries, keys, line.data);
@@ -184,8 +230,7 @@ class Backward {
       for (Index d = 0; head.key_mask[keys.first + s] && d < width; d += kLanes) {
         Vec weight = load(weights[s] + d), d_numerator = load(passed[s] + width + d);
         Vec d_k = weight * load(passed[s] + d) + load(weights[s] + width + d) * d_numerator;
-        store(column.d_k[s] + d, load(column.d_k[s] + d) + d_k);
-        store(column.d_v[s] + d, load(column.d_v[s] + d) + weight * d_numerator);
+        column.add(s, d, d_k, weight * d_numerator);
       }
     }
     if (float* d_bias = d_bias_.part(number, column.number)) {

@@ -7,6 +7,24 @@
 namespace bigbird {
 namespace {
 
+// A causal query's sums, with the keys from `first` to its own added `times` times. The query has a
+// top of its own, since one taken over later keys could underflow all that it sees.
+Sums with_own_block(const Head& head, Index first, Index t, Index d, float times, Sums earlier) {
+  const Index query = first + t, rest = head.dim - d;
+  Vec top = earlier.top;
+  for (Index s = first; s <= query; ++s) {
+    if (head.key_mask[s]) top = max(load_up_to(head.k[s] + d, rest), top);
+  }
+  Sums sums = earlier.in_units_of(top);
+  for (Index s = first; s <= query; ++s) {
+    if (!head.key_mask[s]) continue;
+    Vec weight = times * exp(load_up_to(head.k[s] + d, rest) - top + head.bias.at(s - query));
+    sums.numerator += weight * load_up_to(head.v[s] + d, rest);
+    sums.denominator += weight;
+  }
+  return sums;
+}
+
 class Forward {
  public:
   explicit Forward(const Call& call)
@@ -35,43 +53,56 @@ class Forward {
 
   void run_sums(Index key_head) { running_[key_head] = {blocks_[key_head], problem_.dim}; }
 
-  void list_blocks(Index number, Index i, Index near, AftRow& row) const {
+  // Returns how often a causal row lists its own block, which is left out here.
+  Index list_blocks(const Head& head, Index number, Index i, Index near, AftRow& row) const {
+    Index own = 0, end = head.causal ? i : problem_.columns;
     auto list = [&](Index j) {
-      if (j >= 0 && j < problem_.columns) row.list(j, blocks_[number / group_][j]);
+      if (j >= 0 && j < end) row.list(j, blocks_[number / group_][j]);
+      own += head.causal && j == i;
     };
     if (!list_.sees_all(number, i)) {
       Columns columns = list_.columns(number, i);
       for (Index slot = 0; slot < columns.slots; ++slot) list(columns[slot]);
-      return;
+      return own;
     }
     near = std::clamp<Index>(near, 0, problem_.columns);
     for (Index j = i - near; j <= i + near; ++j) list(j);
     row.add_far(running_[number / group_].before(i - near), 0);
-    row.add_far(running_[number / group_].from(i + near + 1), 1);
+    if (!head.causal) row.add_far(running_[number / group_].from(i + near + 1), 1);
+    return own;
   }
 
   void attend_row(Index number, Index i) const {
     Head head = problem_.head(number);
     const Positions& positions = positions_[number % problem_.heads];
     AftRow row(head, positions, i, true);
-    if (row.queries.count) list_blocks(number, i, positions.near, row), row.sum_up();
-
     const Index size = head.block_size, dim = head.dim, count = row.queries.count;
-    float* output = outputs_[0].as<float>();
+    Index own = count ? list_blocks(head, number, i, positions.near, row) : 0;
+    row.sum_up();
+
+    float *output = outputs_[0].as<float>(), *total = outputs_[1].as<float>();
     problem_.zero_like_q(output, number, {i * size + count, size - count});
     Matrix y = problem_.like_q(output, number).from(row.queries.first);
-    Matrix q = head.q.from(row.queries.first);
+    Matrix q = head.q.from(row.queries.first), totals, tops;
+    if (total) {
+      // Only a causal row needs a top for each query.
+      Index at = number * problem_.rows + i, num_tops = head.causal ? size : 1;
+      totals = {total + at * size * dim, dim};
+      tops = {outputs_[2].as<float>() + at * num_tops * dim, head.causal ? dim : 0};
+      zero_rows(totals.from(count), size - count, dim);
+      std::fill_n(tops.data, num_tops * dim, kEmpty);
+    }
     for (Index t = 0; t < count; ++t) {
       fetch_ahead(q, t, count, dim), fetch_ahead(y, t, count, dim);
       for (Index d = 0; d < dim; d += kLanes) {
-        Vec total = row.is_real(t) ? row.denominator(t, d) : Vec{};
-        Vec mean = sigmoid(load_up_to(q[t] + d, dim - d)) * (row.numerator(t, d) / total);
-        store_up_to(y[t] + d, dim - d, total == 0 ? Vec{} : mean);
+        Sums sums = row.sums(t, d);
+        if (own) sums = with_own_block(head, row.queries.first, t, d, own, sums);
+        Vec weight = row.is_real(t) ? sums.denominator : Vec{};
+        Vec mean = sigmoid(load_up_to(q[t] + d, dim - d)) * (sums.numerator / weight);
+        store_up_to(y[t] + d, dim - d, weight == 0 ? Vec{} : mean);
+        if (!total) continue;
+        store_up_to(totals[t] + d, dim - d, weight), store_up_to(tops[t] + d, dim - d, sums.top);
       }
-    }
-    if (float* total = outputs_[1].as<float>()) {
-      Index at = number * problem_.rows + i;
-      row.write_weight(total + at * size * dim, outputs_[2].as<float>() + at * dim);
     }
   }
 

@@ -56,22 +56,13 @@ class AftRow {
   Vec denominator(Index t, Index d) const {
     return load(near_[t] + d) * positions_.unit + far_[d / kLanes].denominator;
   }
-  Vec numerator(Index t, Index d) const {
-    return load(near_[t] + width_ + d) * positions_.unit + far_[d / kLanes].numerator;
+  Sums sums(Index t, Index d) const {
+    const Sums& far = far_[d / kLanes];
+    return {far.top, load(near_[t] + width_ + d) * positions_.unit + far.numerator,
+            denominator(t, d)};
   }
 
   bool is_real(Index t) const { return t < queries.count && head_.query_mask[queries.first + t]; }
-
-  // The denominators as [block_size, dim], with 0 for masked queries, and their units as [dim].
-  void write_weight(float* total, float* top_out) const {
-    Index dim = head_.dim;
-    store_rows(top, nullptr, 1, dim, {top_out, dim});
-    for (Index t = 0; t < head_.block_size; ++t) {
-      for (Index d = 0; d < dim; d += kLanes) {
-        store_up_to(total + t * dim + d, dim - d, is_real(t) ? denominator(t, d) : Vec{});
-      }
-    }
-  }
 
   const Span queries;
   const Scratch top;

@@ -85,7 +85,13 @@ Plan aft_weight(const Call& call) {
     AftRow row(head, listed->positions, listed->rows[i], false);
     for (Index slot = 0; slot < listed->slots; ++slot) listed->list(i * listed->slots + slot, row);
     row.sum_up();
-    row.write_weight(total + i * head.block_size * head.dim, top + i * head.dim);
+    store_rows(row.top, nullptr, 1, head.dim, {top + i * head.dim, 0});
+    Matrix totals{total + i * head.block_size * head.dim, head.dim};
+    for (Index t = 0; t < head.block_size; ++t) {
+      for (Index d = 0; d < head.dim; d += kLanes) {
+        store_up_to(totals[t] + d, head.dim - d, row.is_real(t) ? row.denominator(t, d) : Vec{});
+      }
+    }
   };
   return {{listed->num_rows, weigh_row}};
 }

@@ -1,6 +1,8 @@
 // What every kernel is given, and what it hands back: arrays in, a plan of tasks out.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <cstdint>
 #include <functional>
 #include <string_view>
@@ -47,6 +49,17 @@ using Kernel = Plan (*)(const Call&);
 
 // Throws if there is none of this name.
 Kernel find_kernel(std::string_view name);
+
+// Tells Linux to back this memory with huge pages, if it is large, as NumPy does. Touching fresh
+// memory otherwise costs a fault for every 4 kB.
+inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  uintptr_t first = (uintptr_t(data) + kHugePage - 1) / kHugePage * kHugePage;
+  uintptr_t end = (uintptr_t(data) + bytes) / kHugePage * kHugePage;
+  if (first + kHugePage < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
 
 inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 

@@ -19,7 +19,8 @@ Plan softmax_backward(const Call& call);
 // block's own total [R, M, T] and top [R, M, T]. The outputs so far must be updated in place.
 Plan softmax_observe(const Call& call);
 
-// (block list) -> output [B, L, H, D], total [B, H, N, T, D] or nothing, top [B, H, N, D].
+// (block list) -> output [B, L, H, D], and either nothing or total [B, H, N, T, D] and top, which
+// is [B, H, N, T, D] if causal and otherwise [B, H, N, D].
 Plan aft_forward(const Call& call);
 
 // As `softmax_backward`.

@@ -12,7 +12,9 @@ namespace {
 enum Output { kMean, kMeanSquare, kAppeal, kPeak };
 
 // The final product is cut into pieces of this many rows and columns of cells.
-constexpr Index kRowsAtOnce = 48, kPanel = 64;
+constexpr Index kRowsAtOnce = 66, kPanel = 64;
+// This many features of a panel stay in the nearest cache while all the rows pass over them.
+constexpr Index kDepthAtOnce = 96;
 
 class Moments {
  public:
@@ -96,8 +98,15 @@ class Moments {
           columns = std::min(kPanel, blocks_ - i * kPanel);
     Scratch cells(kRowsAtOnce, kPanel);
     auto write = [&](Output output, Index first, Index depth) {
-      multiply(plain(of_queries_.from(row, first)), panel(i).from(first), cells,
-               {rows, depth, columns});
+      cells.fill(0);
+      for (Index end = first + depth; first < end; first += kDepthAtOnce) {
+        Index count = std::min(kDepthAtOnce, end - first);
+        Upcoming upcoming;
+        upcoming.soon.add(panel(i).from(first + count), std::min(count, end - first - count),
+                          kPanel);
+        multiply_add(plain(of_queries_.from(row, first)), panel(i).from(first), cells,
+                     {rows, count, columns}, &upcoming);
+      }
       Matrix all{outputs_[output].as<float>(), blocks_};
       store_rows(cells, nullptr, rows, columns, all.from(row, i * kPanel));
     };

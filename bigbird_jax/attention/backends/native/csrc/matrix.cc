@@ -129,6 +129,7 @@ void across_the_columns(const Product& p, Index column = 0) {
 Scratch::Scratch(Index rows, Index columns) : size_(rows * padded(columns)) {
   data = spares.take(size_);
   stride = padded(columns);
+  prefer_huge_pages(data, size_ * sizeof(float));
 #ifndef NDEBUG
   fill(NAN);  // So that a test sees any use of a number that was never written.
 #endif

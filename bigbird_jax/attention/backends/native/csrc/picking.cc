@@ -15,6 +15,7 @@ using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 // A task takes about this many cells, since a short row is less work than handing it out.
 constexpr Index kCellsAtOnce = 1 << 14;
 constexpr Index kShortRow = 256;
+constexpr int kDrawsAtOnce = 4;
 
 // The best blocks offered so far, best first. Ties go to the one offered earlier.
 class Leaders {
@@ -24,6 +25,12 @@ class Leaders {
   }
 
   bool admits(float score) const { return score > scores_.back(); }
+
+  // Whether any of these is worth a closer look, as NaN is, and anything while a slot is empty.
+  bool admits_any(Vec scores) const {
+    float last = scores_.back();
+    return last == -kInfinity || sum_lanes(scores <= last ? Vec{} : splat(1)) > 0;
+  }
 
   void insert(float score, Index block) {
     Index place = scores_.size() - 1;
@@ -38,26 +45,46 @@ class Leaders {
   std::vector<float> scores_;
 };
 
-// The 20 rounds of Threefry-2x32 (Salmon et al. 2011), which is JAX's generator, on (x, y).
-inline void threefry(Words key_a, Words key_b, Words& x, Words& y) {
+// The generator's state, or its key, in every lane.
+struct Pair {
+  Words x, y;
+};
+
+// The 20 rounds of Threefry-2x32 (Salmon et al. 2011), which is JAX's generator. It takes several
+// vectors at once, since each round of one must wait for the round before.
+[[gnu::always_inline]] inline void threefry(const Pair (&keys)[kDrawsAtOnce],
+                                            Pair (&states)[kDrawsAtOnce]) {
   constexpr int kRotations[] = {13, 15, 26, 6, 17, 29, 16, 24};
-  const Words keys[] = {key_a, key_b, key_a ^ key_b ^ 0x1BD11BDAu};
-  x += keys[0], y += keys[1];
-#pragma GCC unroll 20
-  for (uint32_t round = 1; round <= 20; ++round) {
-    int turn = kRotations[(round - 1) % 8];
-    x += y;
-    y = (y << turn | y >> (32 - turn)) ^ x;
-    if (round % 4 == 0) x += keys[round / 4 % 3], y += keys[(round / 4 + 1) % 3] + round / 4;
+#pragma GCC unroll 21
+  for (uint32_t round = 0; round <= 20; ++round) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kDrawsAtOnce; ++i) {
+      auto& [x, y] = states[i];
+      if (round > 0) {
+        int turn = kRotations[(round - 1) % 8];
+        x += y;
+        y = (y << turn | y >> (32 - turn)) ^ x;
+      }
+      const Words key[] = {keys[i].x, keys[i].y, keys[i].x ^ keys[i].y ^ 0x1BD11BDAu};
+      if (round % 4 == 0) x += key[round / 4 % 3], y += key[(round / 4 + 1) % 3] + round / 4;
+    }
   }
 }
 
-// 2^23 times jax.random.uniform(jax.random.fold_in(key, number)), for a vector of numbers.
-inline Vec uniform(const uint32_t* key, Words numbers) {
-  Words key_a{}, key_b = numbers, x{}, y{};
-  threefry(Words{} + key[0], Words{} + key[1], key_a, key_b);
-  threefry(key_a, key_b, x, y);
-  return __builtin_convertvector((Ints)((x ^ y) >> 9), Vec);
+// 2^23 times jax.random.uniform(jax.random.fold_in(key, n)), for each n from `first` on.
+void draw_uniform(const uint32_t* key, uint32_t first, Vec (&draws)[kDrawsAtOnce]) {
+  Pair given[kDrawsAtOnce], folded[kDrawsAtOnce], bits[kDrawsAtOnce] = {};
+#pragma GCC unroll 4
+  for (int i = 0; i < kDrawsAtOnce; ++i) {
+    given[i] = {Words{} + key[0], Words{} + key[1]};
+    folded[i] = {Words{}, (Words)lane_numbers() + (first + i * kLanes)};
+  }
+  threefry(given, folded);
+  threefry(folded, bits);
+#pragma GCC unroll 4
+  for (int i = 0; i < kDrawsAtOnce; ++i) {
+    draws[i] = __builtin_convertvector((Ints)((bits[i].x ^ bits[i].y) >> 9), Vec);
+  }
 }
 
 // As jnp.nan_to_num, so that an open block never loses its place to an empty slot.
@@ -108,14 +135,15 @@ Plan random_blocks(const Call& call) {
   Index columns = call.inputs[1].shape[1];
   return for_each_row(call, columns, [=](Index row, int32_t* picks, Index count) {
     Leaders leaders(picks, count);
-    std::vector<float> draws(padded(columns));
-    // Unrolled, since each round of one vector waits for the round before.
-#pragma GCC unroll 4
-    for (Index j = 0; j < columns; j += kLanes) {
-      store(&draws[j], uniform(key, (Words)lane_numbers() + uint32_t((row << 16) + j)));
-    }
-    for (Index j = 0; j < columns; ++j) {
-      if (leaders.admits(draws[j]) && open[row * columns + j]) leaders.insert(draws[j], j);
+    for (Index first = 0; first < columns; first += kDrawsAtOnce * kLanes) {
+      Vec draws[kDrawsAtOnce], highest{};
+      draw_uniform(key, uint32_t((row << 16) + first), draws);
+      for (Vec some : draws) highest = max(highest, some);
+      if (!leaders.admits_any(highest)) continue;
+      for (Index j = first; j < std::min(first + kDrawsAtOnce * kLanes, columns); ++j) {
+        float draw = draws[(j - first) / kLanes][j % kLanes];
+        if (leaders.admits(draw) && open[row * columns + j]) leaders.insert(draw, j);
+      }
     }
   });
 }
@@ -129,9 +157,12 @@ Plan best_blocks(const Call& call) {
     if (columns <= kShortRow)
       return pick_by_rank(scores + first, open + first, columns, picks, count);
     Leaders leaders(picks, count);
-    for (Index j = 0, cell = first; j < columns; ++j, ++cell) {
-      float score = as_finite(scores[cell]);
-      if (leaders.admits(score) && open[cell]) leaders.insert(score, j);
+    for (Index start = 0; start < columns; start += kLanes) {
+      if (!leaders.admits_any(load_up_to(scores + first + start, columns - start))) continue;
+      for (Index j = start; j < std::min(start + kLanes, columns); ++j) {
+        float score = as_finite(scores[first + j]);
+        if (leaders.admits(score) && open[first + j]) leaders.insert(score, j);
+      }
     }
   });
 }

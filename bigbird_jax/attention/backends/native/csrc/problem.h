@@ -28,6 +28,8 @@ struct RelativeBias {
 
   Index entry(Index distance) const { return reach + std::clamp(distance, -reach, reach); }
 
+  float at(Index distance) const { return table[entry(distance)]; }
+
   // The one entry that serves all these pairs, or -1 if they need several.
   Index only_entry(Span queries, Span keys) const {
     Index first = entry(keys.first - (queries.end() - 1));

@@ -154,6 +154,7 @@ class Job {
 }  // namespace
 
 void start(std::string_view kernel, Call call, const Spawn& spawn, const Done& done) {
+  for (const Array& x : call.outputs) prefer_huge_pages(x.data, x.size() * x.item_size);
   call.threads = std::max<Index>(call.threads, 1);
   std::shared_ptr<Job> job;
   try {

@@ -12,7 +12,7 @@ void add_bias(const RelativeBias& bias, Span queries, Span keys, Matrix logits) 
     std::fill_n(diagonals, kTile, bias.table[entry]);
   } else {
     for (Index i = 0; i < last_key + padded(queries.count); ++i) {
-      diagonals[i] = bias.table[bias.entry(keys.first + last_key - queries.first - i)];
+      diagonals[i] = bias.at(keys.first + last_key - queries.first - i);
     }
   }
   for (Index s = 0; s < keys.count; ++s) {
