@@ -1,6 +1,5 @@
 """The entry point for whole sequences: `attend`."""
 
-import dataclasses
 import functools
 import numbers
 import pkgutil
@@ -16,10 +15,10 @@ from bigbird_jax.attention import backends
 from bigbird_jax.attention.backends.portable import PORTABLE, Call, Portable
 from bigbird_jax.attention.bias import Bias, FactorisedBias, NoBias, RelativeBias
 from bigbird_jax.attention.graph import BlockPattern
-from bigbird_jax.attention.masks import Masks, read_mask
+from bigbird_jax.attention.masks import Masks, read_mask, warn_if_triangular
 from bigbird_jax.attention.mixers import MIXERS, Mixer, block_mixer
 from bigbird_jax.attention.problem import Problem
-from bigbird_jax.attention.selectors import SELECTORS, Selector, published
+from bigbird_jax.attention.selectors import POSITIONAL, SELECTORS, Selector, published
 from bigbird_jax.attention.sparse import Picking, attend_pattern, head_keys
 from bigbird_jax.errors import UserError, suggest
 
@@ -102,7 +101,7 @@ def attend(
     cross = cross or length != num_keys
     masks = read_mask(mask, (batch, num_heads, length, num_keys), cross)
     call = Call(
-        precision=q.dtype.name,
+        precision=jax.dtypes.canonicalize_dtype(q.dtype).name,
         head_dim=head_dim,
         mixer=mixer,
         pattern=pattern,
@@ -113,6 +112,9 @@ def attend(
         repeats_blocks=pattern is not None and published.breaks_rules(selector),
     )
     _check_call(call, cross, prefill)
+    reads_ahead = pattern is not None and not causal and selector not in POSITIONAL
+    if reads_ahead and masks.pairs is not None and not prefill:
+        warn_if_triangular(masks.pairs)
     factor: Any = query_scale(mixer, scale, head_dim)
     return _attend(
         (q, k, v, bias),
@@ -147,7 +149,7 @@ def attention_path(
     `bias` is the class of the call's bias.
     """
     call = Call(
-        precision=jnp.dtype(dtype).name,
+        precision=jax.dtypes.canonicalize_dtype(dtype).name,
         head_dim=head_dim,
         mixer=find_mixer(mixer),
         pattern=pattern,
@@ -269,8 +271,6 @@ def _attend(
         output = backend.output(problem, None, None)
         picks = jnp.zeros((len(q), q.shape[2], 0, 0), jnp.int32)
     else:
-        size = min(call.pattern.block_size, q.shape[1])
-        pattern = dataclasses.replace(call.pattern, block_size=size)
-        picking = Picking(pattern, selector, key, layer, prefill)
+        picking = Picking(call.pattern, selector, key, layer, prefill)
         output, picks = attend_pattern(backend, problem, picking, call.remainder, masked)
     return Attention(output.astype(call.precision), picks)

@@ -18,9 +18,6 @@ class Bias(Protocol):
     def head(self, index: Array) -> Self:
         """The bias of one head."""
 
-    def from_token(self, start: Array) -> Self:
-        """The same bias, with positions counted from `start`."""
-
     def far(self) -> Array:
         """The two constants beyond `reach`: for earlier keys, and for later keys."""
 
@@ -43,9 +40,6 @@ class NoBias:
         return 0
 
     def head(self, index: Array) -> Self:
-        return self
-
-    def from_token(self, start: Array) -> Self:
         return self
 
     def far(self) -> Array:
@@ -73,9 +67,6 @@ class RelativeBias:
 
     def head(self, index: Array) -> Self:
         return type(self)(self.table[index])
-
-    def from_token(self, start: Array) -> Self:
-        return self
 
     def far(self) -> Array:
         return jnp.stack([self.table[0], self.table[-1]])
@@ -123,9 +114,6 @@ class FactorisedBias:
     def head(self, index: Array) -> Self:
         return self
 
-    def from_token(self, start: Array) -> Self:
-        return jax.tree.map(lambda x: jnp.roll(x, -start, axis=0), self)
-
     def far(self) -> Array:
         return jnp.zeros(2, self.u.dtype)
 
@@ -149,6 +137,13 @@ class FactorisedBias:
 
     def _inside_window(self, w: Array, distance: Array) -> Array:
         return w if self.window is None else jnp.where(abs(distance) < self.window, w, 0)
+
+
+def from_token(bias: Bias, start: Array) -> Bias:
+    """The same bias with positions counted from `start`, which changes only a factorised one."""
+    if not isinstance(bias, FactorisedBias):
+        return bias
+    return jax.tree.map(lambda x: jnp.roll(x, -start, axis=0), bias)
 
 
 def blocks_within(reach: int, size: int) -> int:

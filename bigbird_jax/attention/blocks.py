@@ -12,8 +12,8 @@ from bigbird_jax.attention.bias import Bias
 from bigbird_jax.attention.partial import Partial, Weight, merge_along
 
 T = TypeVar("T")
-# (rows_N, their total weight [N, T, ...], their listed blocks' weights [N, M, T, ...]) -> [N, ...]
-Measure = Callable[[Array, Weight, Weight], T]
+# (rows_N, their attention [N, T, ...], their listed blocks' weights [N, M, T, ...]) -> [N, ...]
+Measure = Callable[[Array, Partial, Weight], T]
 # A mixer: (q, k, v, bias, visible) -> Partial
 Mix = Callable[..., Partial]
 
@@ -84,7 +84,7 @@ class Blocks:
         def mix(rows_N: Array, columns_NxM: Array) -> tuple[Partial, T]:
             cells = self.mix_cells(mixer, rows_N, columns_NxM)
             total = merge_along(cells, axis=1)
-            return total, measure(rows_N, total.weight(), cells.weight())
+            return total, measure(rows_N, total, cells.weight())
 
         return self.in_chunks(mix, rows_N, columns_NxM)
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, Self
 from jax import Array
 
 from bigbird_jax.attention.backends.portable import PORTABLE, Portable
-from bigbird_jax.attention.blocks import Blocks, queries_at_once, to_blocks
+from bigbird_jax.attention.blocks import Blocks, Measure, queries_at_once, side_by_side, to_blocks
 from bigbird_jax.attention.graph import BlockPattern, Graph, build_graph
 from bigbird_jax.attention.mixers import Mixer, softmax
 from bigbird_jax.attention.problem import Problem
 
-__all__ = ["Blocks", "Head", "Origin", "queries_at_once", "to_blocks"]
+__all__ = ["Blocks", "Head", "Measure", "Origin", "queries_at_once", "side_by_side", "to_blocks"]
 
 
 class Origin(NamedTuple):

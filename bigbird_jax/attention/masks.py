@@ -1,5 +1,6 @@
 """Reads the mask that a caller gives to `attend`."""
 
+import functools
 import warnings
 from typing import NamedTuple
 
@@ -41,31 +42,40 @@ def read_mask(mask: ArrayLike | None, shape: tuple[int, int, int, int], cross: b
     return Masks(all_queries & pairs.any((1, 3)), keys_BxS, pairs)
 
 
-def _as_boolean(mask: ArrayLike) -> Array:
+def warn_if_triangular(pairs: Array) -> None:
+    """For a call whose picks read later tokens, which such a mask is meant to hide."""
+
+    def warn(is_triangular: Array) -> None:
+        if is_triangular:
+            warnings.warn(
+                "This mask hides later tokens from attention, but the selector still reads them. "
+                "Pass causal=True, or is_causal=True to a Flax module.",
+                stacklevel=1,
+            )
+
+    jax.debug.callback(warn, jnp.tril(pairs, -1).any() & ~jnp.triu(pairs, 1).any())
+
+
+def _as_boolean(given: ArrayLike) -> Array:
     """A mask of ones and zeros is as good as a boolean one. An additive mask means the opposite."""
-    if not isinstance(mask, jax.core.Tracer):
-        values = np.asarray(mask)
-        if values.dtype != bool:
-            _refuse_additive(values)
-        return jnp.asarray(values.astype(bool))
-    if jnp.issubdtype(mask.dtype, jnp.floating):
-        # Under jit the values are known only when the program runs.
-        jax.debug.callback(_refuse_additive_at_run_time, mask.min(), mask.max())
-    return jnp.asarray(mask, bool)
+    # This keeps a constant mask concrete under jit, so that it can be checked at once.
+    with jax.ensure_compile_time_eval():
+        mask = jnp.asarray(given)
+    if mask.dtype == bool or not mask.size:
+        return mask.astype(bool)
+    if isinstance(mask, jax.core.Tracer):
+        jax.debug.callback(functools.partial(_refuse_additive, whole=False), mask.min(), mask.max())
+    else:
+        _refuse_additive(np.asarray(mask).min(), np.asarray(mask).max(), whole=True)
+    return mask.astype(bool)
 
 
-def _refuse_additive(values: np.ndarray) -> None:
-    if (values < 0).any():
-        raise ValueError(f"This is an additive mask, since it holds {values.min()}. {_BOOLEAN}")
-    if jnp.issubdtype(values.dtype, jnp.floating) and not values.any():
-        raise ValueError(f"This looks like an additive mask, since it is all 0.0. {_BOOLEAN}")
-
-
-def _refuse_additive_at_run_time(low: Array, high: Array) -> None:
-    if float(low) < 0:
-        _refuse_additive(np.asarray(low))
-    # One device's share of a batch may rightly be all padding, so this cannot be an error.
-    if float(high) == 0:
-        warnings.warn(
-            f"A mask of all 0.0 hides everything. Is it additive? {_BOOLEAN}", stacklevel=1
-        )
+def _refuse_additive(lowest: Array, highest: Array, whole: bool) -> None:
+    """Unless it is `whole`, this may be one device's share of a batch, and rightly all padding."""
+    if float(lowest) < 0:
+        raise ValueError(f"This is an additive mask, since it holds {lowest}. {_BOOLEAN}")
+    if float(highest) == 0 and jnp.issubdtype(highest.dtype, jnp.floating):
+        message = f"This looks like an additive mask, since it is all 0.0. {_BOOLEAN}"
+        if whole:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=1)

@@ -40,6 +40,11 @@ class Partial(NamedTuple):
     denominator: Array
     log_scale: Array
 
+    @classmethod
+    def of_output(cls, output: Array, log_weight: Array) -> "Partial":
+        """The reverse of `output` and `log_weight`."""
+        return cls(output, jnp.ones_like(log_weight), log_weight)
+
     def output(self) -> Array:
         """The weighted mean, or 0 where no key is visible."""
         denominator = jnp.where(self.denominator == 0, 1, self.denominator)

@@ -13,7 +13,7 @@ from flax import struct
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from bigbird_jax.attention.bias import Bias
+from bigbird_jax.attention.bias import Bias, from_token
 from bigbird_jax.attention.blocks import Tokens
 from bigbird_jax.attention.mixers import Mixer
 
@@ -21,7 +21,8 @@ from bigbird_jax.attention.mixers import Mixer
 CELLS_AT_ONCE = 2**20
 
 _PICKS = "picks"
-# Under this policy of `jax.checkpoint`, the backward pass keeps the picks and never selects again.
+# Under this policy of `jax.checkpoint`, the backward pass keeps the picks. It then selects again
+# only where the selector's own attention is the output.
 KEEP_PICKS = jax.checkpoint_policies.save_only_these_names(_PICKS)
 
 
@@ -145,7 +146,7 @@ class Problem:
             start = self.start_B[document]
             q, k, v, mask = (jnp.roll(x, -start, axis=0) for x in (q, k, v, mask))
             pairs = None if pairs is None else jnp.roll(pairs, -start, axis=(0, 1))
-            bias = bias.from_token(start)
+            bias = from_token(bias, start)
         return Tokens(q, k, v, mask, bias, self.causal, pairs)
 
 

@@ -8,7 +8,7 @@ from jax import Array
 
 from bigbird_jax.attention.blocks import Blocks, Measure, T, queries_at_once, to_blocks
 from bigbird_jax.attention.mixers import block_mixer
-from bigbird_jax.attention.partial import Weight, times_exp
+from bigbird_jax.attention.partial import Partial, Weight, times_exp
 
 if TYPE_CHECKING:
     from bigbird_jax.attention.head import Head
@@ -24,20 +24,20 @@ def exactly(head: "Head", measure: Measure[T]) -> T:
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[: len(block_N)], results)
 
 
-def mass(blocks: Blocks, rows_N: Array, total: Weight, cells: Weight) -> Array:
+def mass(blocks: Blocks, rows_N: Array, total: Partial, cells: Weight) -> Array:
     """[N, M]: each block's share of the total weight, as a mean over tokens and channels."""
     scaled = times_exp(cells.denominator, cells.log_scale - total.log_scale[:, None])
     return token_mean(blocks, rows_N, scaled / jnp.where(scaled > 0, total.denominator[:, None], 1))
 
 
 def share(
-    blocks: Blocks, fixed: Weight | None, rows_N: Array, total: Weight, cells: Weight
+    blocks: Blocks, fixed: Weight | None, rows_N: Array, total: Partial, cells: Weight
 ) -> Array:
     """[N, M]: the mean of each block's weight over itself plus the `fixed` weight of its row.
 
     `fixed` has an entry for every row of the head. If it is None, the listed blocks' total serves.
     """
-    others = total if fixed is None else [x[rows_N] for x in fixed]
+    others = total.weight() if fixed is None else [x[rows_N] for x in fixed]
     return token_mean(blocks, rows_N, cells.beside(Weight(*(x[:, None] for x in others))))
 
 

@@ -16,7 +16,7 @@ from bigbird_jax.attention.graph import BlockPattern, Graph, build_graph, valid_
 from bigbird_jax.attention.head import Head, Origin
 from bigbird_jax.attention.partial import merge
 from bigbird_jax.attention.problem import KEEP_PICKS, BlockList, Problem, keep_picks
-from bigbird_jax.attention.selectors import Selection, Selector, published
+from bigbird_jax.attention.selectors import AttendingSelector, Selection, Selector, published
 
 __all__ = ["KEEP_PICKS", "Picking", "attend_pattern", "head_keys"]
 
@@ -55,7 +55,9 @@ def attend_pattern(
 
     if pattern.connects_everything(in_blocks.num_blocks, problem.causal):
         # Nothing is left to pick, but a faulty selector should fail on a short document too.
-        jax.eval_shape(sparse, in_blocks, real_BxL)
+        jax.eval_shape(
+            lambda: _select(backend, in_blocks, picking, _graphs(in_blocks, pattern, real_BxL))
+        )
         return dense()
     if (extent_L := published.extent(picking.selector, real_BxL)) is not None:
         extent_BxL = jnp.broadcast_to(extent_L, real_BxL.shape)
@@ -82,8 +84,7 @@ def _attend_sparse(
 
     The graph is laid over the tokens in `extent_BxL`.
     """
-    real_BxN = jax.vmap(lambda x: to_blocks(x, problem.block_size).any(1))(extent_BxL)
-    graphs = jax.vmap(lambda real_N: build_graph(picking.pattern, real_N, problem.causal))(real_BxN)
+    graphs = _graphs(problem, picking.pattern, extent_BxL)
     picks_PxNxM, known = _select(backend, jax.lax.stop_gradient(problem), picking, graphs)
     picks_PxNxM = keep_picks(picks_PxNxM)
 
@@ -96,6 +97,12 @@ def _attend_sparse(
         backend.partial(problem, blocks, known), backend.remainder(problem, graphs, picks_PxNxM)
     )
     return problem.to_tokens(jax.lax.collapse(whole.output(), 1, 3)), picks_PxNxM
+
+
+def _graphs(problem: Problem, pattern: BlockPattern, extent_BxL: Array) -> Graph:
+    """Each document's graph, stacked along B."""
+    real_BxN = jax.vmap(lambda x: to_blocks(x, pattern.block_size).any(1))(extent_BxL)
+    return jax.vmap(lambda real_N: build_graph(pattern, real_N, problem.causal))(real_BxN)
 
 
 def _select(backend: Portable, problem: Problem, picking: Picking, graphs: Graph) -> Selection:
@@ -132,9 +139,8 @@ def _select(backend: Portable, problem: Problem, picking: Picking, graphs: Graph
 
         return Selection(jax.lax.map(pick_from_the_past, jnp.arange(problem.num_blocks)), None)
 
-    together = backend.likes_heads_together and getattr(
-        picking.selector, "takes_heads_together", False
-    )
+    # Such a selector takes many small steps, which are quicker for several heads at once.
+    together = backend.likes_heads_together and isinstance(picking.selector, AttendingSelector)
     return problem.map_heads(one_head, at_once=problem.heads_that_fit() if together else 1)
 
 
@@ -146,10 +152,9 @@ def head_keys(key: Array, layer: Array, num_heads: int) -> Array:
 
 def _checked(selector: Selector, head: Head) -> Selection:
     """The selector's picks, without those that break the graph's rules."""
-    found = selector(head)
-    if isinstance(found, Selection):
-        return found
-    picks_NxM, shape = jnp.asarray(found), (len(head.mask), head.pattern.num_extra)
+    if isinstance(selector, AttendingSelector):
+        return selector.attend_and_pick(head)
+    picks_NxM, shape = jnp.asarray(selector(head)), (len(head.mask), head.pattern.num_extra)
     if picks_NxM.shape != shape or not jnp.issubdtype(picks_NxM.dtype, jnp.integer):
         raise ValueError(
             f"A selector must return integers of shape [blocks, num_extra] = {shape}, not "

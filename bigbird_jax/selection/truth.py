@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bigbird_jax.attention import BayesSelector, Head, rows
-from bigbird_jax.attention.partial import Weight
+from bigbird_jax.attention.partial import Partial, Weight
 from bigbird_jax.attention.selectors import bayes
 
 
@@ -33,7 +33,7 @@ def truth(selector: BayesSelector, head: Head) -> Truth:
     """It takes quadratic time."""
     found, graph = bayes.search(selector, head), head.graph
 
-    def measure(rows_N: Array, total: Weight, cells: Weight) -> tuple[Array, Array]:
+    def measure(rows_N: Array, total: Partial, cells: Weight) -> tuple[Array, Array]:
         f_NxN = bayes.objective(rows.share(head, found.fixed, rows_N, total, cells))
         return rows.mass(head, rows_N, total, cells), f_NxN
 

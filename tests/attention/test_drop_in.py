@@ -71,8 +71,18 @@ def test_under_jit_an_additive_mask_is_refused_and_ones_and_zeros_work():
     output = jax.jit(lambda mask: attend(q, k, v, mask=mask).output)
     np.testing.assert_array_equal(output(mask.astype(np.float32)), output(mask))
     np.testing.assert_array_equal(output(mask.astype(np.int32)), output(mask))
-    with pytest.raises(Exception, match="additive mask"):
-        jax.device_get(output(np.where(mask, 0, -1e9)))
+    for hidden in (-1e9, -10_000):
+        with pytest.raises(Exception, match="additive mask"):
+            jax.device_get(output(np.where(mask, 0, hidden)))
+
+
+def test_a_triangular_mask_gets_a_warning_where_the_picks_would_read_past_it(recwarn):
+    q, k, v, _ = inputs((40,))
+    triangle = np.tri(40, dtype=bool)[None, None]
+    for selector, mask in (("pooled", triangle), ("random", triangle), ("pooled", ~triangle)):
+        attend(q, k, v, pattern=PATTERN, selector=selector, mask=mask)
+    jax.effects_barrier()
+    assert ["Pass causal=True" in str(x.message) for x in recwarn] == [True]
 
 
 CAUSAL_SELECTORS = {name: x for name, x in SELECTORS.items() if not published.breaks_rules(x)}

@@ -2,11 +2,12 @@
 
 import pkgutil
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bigbird_jax.attention import attend, mixers
+from bigbird_jax.attention import BlockPattern, RelativeBias, attend, mixers
 from bigbird_jax.config import AttentionConfig
 from tests.attention.cases import PATTERN, inputs
 
@@ -36,6 +37,37 @@ def test_a_selector_can_attend_to_cells_apart():
 )
 def test_released_import_paths_still_work(name):
     assert pkgutil.resolve_name(f"bigbird_jax.attention.{name}")
+
+
+def test_a_selector_keeps_its_block_size_on_a_short_document():
+    def by_quarters(head):
+        return head.best(head.k.reshape(-1, 4, 16 * 4).max((1, 2)))
+
+    q, k, v, _ = inputs((48,))
+    got = attend(q, k, v, pattern=BlockPattern(64), selector=by_quarters)
+    np.testing.assert_allclose(got.output, attend(q, k, v).output, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("error")
+def test_numpys_float64_is_taken_as_float32():
+    q, k, v, _ = inputs((20,))
+    got = attend(*(x.astype(np.float64) for x in (q, k, v))).output
+    np.testing.assert_array_equal(got, attend(q, k, v).output)
+
+
+@pytest.mark.parametrize("options", [{"mixer": "aft"}, {"pattern": PATTERN, "remainder": True}])
+def test_a_float64_bias_goes_with_float32_inputs(options):
+    q, k, v, _ = inputs((40,), heads=1)
+
+    def slope(table):
+        def output(k):
+            return attend(q, k, v, bias=RelativeBias(table), **options).output
+
+        return jax.jvp(output, (k,), (v,))[1]
+
+    with jax.enable_x64():
+        table = np.linspace(-1, 1, 5)[None]
+        np.testing.assert_allclose(slope(table), slope(table.astype(np.float32)), atol=1e-5)
 
 
 def test_attentions_settings_keep_their_positions():

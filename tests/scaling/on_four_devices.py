@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 
+from bigbird_jax.attention import attend
 from bigbird_jax.config import RunConfig, TrainConfig
 from bigbird_jax.config.schema import BertSumConfig, DmcaConfig, ParallelConfig, XLNetConfig
 from bigbird_jax.models import bertsum, xlnet
@@ -19,6 +20,7 @@ from bigbird_jax.study import dry_run
 from bigbird_jax.training.checkpoints import Checkpoints
 from bigbird_jax.training.sharding import ONE_DEVICE, layout_for
 from bigbird_jax.training.step import initial_state, train_step
+from tests.attention.cases import PATTERN, inputs, make_bias
 from tests.models.cases import SIX_ARMS, make_batch, make_spec, random_params
 from tests.rivals import cases as rivals
 
@@ -166,3 +168,21 @@ def test_a_run_takes_every_device_that_it_has_work_for(
 ):
     config = TrainConfig(batch_size=batch_size, accumulate=accumulate)
     assert spread(config, shard_state).size == devices
+
+
+@pytest.mark.parametrize("mixer", ["softmax", "aft"])
+def test_attention_in_a_users_shard_map_sums_a_shared_biass_gradient(mixer):
+    (*qkv, mask), bias = inputs((40, 33, 0, 21)), make_bias("relative", 0)
+    mesh, spec = jax.sharding.Mesh(jax.devices(), "batch"), jax.sharding.PartitionSpec
+
+    def plain(qkv, mask, bias):
+        return attend(*qkv, mask=mask, bias=bias, pattern=PATTERN, mixer=mixer).output
+
+    def gradients(function):
+        loss = jax.grad(lambda qkv, bias: (function(qkv, mask, bias) ** 2).sum(), (0, 1))
+        return jax.tree.leaves(jax.jit(loss)(qkv, bias))
+
+    split = spec("batch")
+    sharded = jax.shard_map(plain, mesh=mesh, in_specs=(split, split, spec()), out_specs=split)
+    for got, wanted in zip(gradients(sharded), gradients(plain), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-5)

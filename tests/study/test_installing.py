@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.slow
 def test_the_wheel_has_one_top_level_name_and_runs_outside_the_checkout(tmp_path):
-    junk = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
+    junk = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__", "*.so")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=junk)
     build = "import setuptools.build_meta as b, sys; b.build_wheel(sys.argv[1])"
     subprocess.run([sys.executable, "-c", build, tmp_path], cwd=source, check=True)
@@ -21,11 +21,16 @@ def test_the_wheel_has_one_top_level_name_and_runs_outside_the_checkout(tmp_path
             "bigbird_jax"
         }
         wheel.extractall(tmp_path / "site")
+    # With no compiler and an empty cache, the kernels can only be the wheel's own.
+    away = {"PYTHONPATH": str(tmp_path / "site"), "CXX": "false", "XDG_CACHE_HOME": str(tmp_path)}
+    ask = "from bigbird_jax.attention.api import *; print(attention_path('float32', 8))"
+    path = subprocess.check_output([sys.executable, "-c", ask], cwd=tmp_path, env=os.environ | away)
+    assert path == b"native\n"
     start = "import bigbird_jax.cli as cli; assert '/site/' in cli.__file__; cli.main()"
     process = subprocess.run(
         [sys.executable, "-c", start, "grid", "--config", "smoke", "--config.arms=lead"],
         cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": str(tmp_path / "site")},
+        env=os.environ | away,
         capture_output=True,
         text=True,
     )

@@ -4,7 +4,6 @@ It gathers each row's blocks and hands them to the mixer. Another back end is a 
 overrides whatever it does faster.
 """
 
-import functools
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -49,6 +48,9 @@ class Observation(NamedTuple):
     """The rows' total weight on all that they have attended to."""
     attended: Partial | None
     """The rows' attention over all that, if the back end computed it on the way."""
+    cells: Weight | None
+    """[R, M, T, ...]: each listed block's own weight, whose `log()` is its log-sum-exp. A back end
+    may withhold a weight that differs from channel to channel, as AFT's does."""
 
 
 class Portable:
@@ -96,7 +98,12 @@ class Portable:
             across = mixer.rows(head, rows_G, head.everything(rows_G))
             return jax.tree.map(lambda x, y: set_rows(x, rows_G, y), ordinary, across)
 
-        return problem.map_heads(one_head, blocks.columns_PxNxM)
+        computed = problem.map_heads(one_head, blocks.columns_PxNxM)
+        if known is None:
+            return computed
+        log_weights = jnp.broadcast_arrays(known.log_weight(), computed.log_weight())
+        output = known_value(known.output(), computed.output())
+        return Partial.of_output(output, known_value(*log_weights))
 
     def remainder(self, problem: Problem, graphs: Graph, picks_PxNxM: Array) -> Partial:
         """[P, N, T, ...]: attention over a stand-in for each open block that was not picked.
@@ -129,10 +136,14 @@ class Portable:
 
         `so_far` is what an earlier observation of the same rows attended to. It needs `fixed`.
         """
-        measure = functools.partial(rows.share, head, fixed)
-        attended, share_RxM = block_mixer(head.mixer).weigh(head, rows_R, columns_RxM, measure)
+
+        def measure(rows_R: Array, total: Partial, cells: Weight) -> tuple[Array, Weight]:
+            return rows.share(head, fixed, rows_R, total, cells), cells
+
+        mixer = block_mixer(head.mixer)
+        attended, (share_RxM, cells) = mixer.weigh(head, rows_R, columns_RxM, measure)
         attended = attended if so_far is None else merge(so_far, attended)
-        return Observation(share_RxM, attended.weight(), attended)
+        return Observation(share_RxM, attended.weight(), attended, cells)
 
     def logit_moments(self, head: "Head") -> priors.LogitMoments:
         """As `priors.logit_moments`."""

@@ -80,7 +80,7 @@ def _weigh(
     cells_NxTxM, top_NxTx1 = weights.reshape(*shape, shape[1]).sum(3), top.reshape(shape)
     rows = Partial(matmul(weights, v).reshape(shape), cells_NxTxM.sum(2, keepdims=True), top_NxTx1)
     cells = Weight(cells_NxTxM.swapaxes(1, 2)[..., None], top_NxTx1[:, None])
-    return rows, measure(rows_N, rows.weight(), cells)
+    return rows, measure(rows_N, rows, cells)
 
 
 def _kernel_inputs(blocks: Blocks, rows_N: Array, columns_NxM: Array | None) -> tuple[Array, ...]:

@@ -2,10 +2,9 @@
 
 from bigbird_jax.attention.graph import per_cell
 from bigbird_jax.attention.selectors import published
+from bigbird_jax.attention.selectors.base import AttendingSelector, Selection, Selector
 from bigbird_jax.attention.selectors.bayes import BayesSelector
 from bigbird_jax.attention.selectors.simple import (
-    Selection,
-    Selector,
     nearest,
     none,
     oracle,
@@ -34,6 +33,7 @@ POSITIONAL = (none, random, nearest, published.table)
 __all__ = [
     "POSITIONAL",
     "SELECTORS",
+    "AttendingSelector",
     "BayesSelector",
     "Selection",
     "Selector",

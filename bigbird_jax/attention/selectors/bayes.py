@@ -6,7 +6,7 @@ method.
 """
 
 import dataclasses
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,14 +19,14 @@ from bigbird_jax.attention.mixers import block_mixer
 from bigbird_jax.attention.mixers.priors import SMALLEST_SHARE
 from bigbird_jax.attention.partial import Partial, Weight
 from bigbird_jax.attention.selectors import gp
-from bigbird_jax.attention.selectors.simple import Selection
+from bigbird_jax.attention.selectors.base import AttendingSelector, Selection
 from bigbird_jax.attention.selectors.surrogate import Belief, Features, Observed, believe
 
 ACQUISITIONS = ("ucb", "ei", "thompson", "mean")
 
 
 @dataclasses.dataclass(frozen=True)
-class BayesSelector:
+class BayesSelector(AttendingSelector):
     """The settings of the Bayesian selector. `selector="bayes"` means these defaults."""
 
     rounds: int = 3
@@ -40,9 +40,6 @@ class BayesSelector:
     shortlist: int = 24
     """A row picks among its best blocks under the prior: this many, beyond `num_extra`."""
 
-    takes_heads_together: ClassVar[bool] = True
-    """Its many small steps are quicker for several heads at once."""
-
     def __post_init__(self) -> None:
         if self.acquisition not in ACQUISITIONS:
             raise ValueError(f"acquisition must be in {ACQUISITIONS}, not {self.acquisition!r}.")
@@ -50,7 +47,7 @@ class BayesSelector:
             if not getattr(self, name) > 0:
                 raise ValueError(f"{name} must be positive, not {getattr(self, name)}.")
 
-    def __call__(self, head: Head) -> Selection:
+    def attend_and_pick(self, head: Head) -> Selection:
         found = search(self, head)
         return Selection(found.picks_NxM, found.attended)
 
@@ -94,7 +91,8 @@ def search(selector: BayesSelector, head: Head) -> Search:
     block_N = jnp.arange(len(head.mask), dtype=jnp.int32)
     ordinary_N = graph.real_N & ~graph.is_global_N
     backend, global_G = head.backend, graph.global_rows_G
-    share_NxM, fixed, attended = backend.observe(head, block_N, graph.fixed_NxM)
+    nearby = backend.observe(head, block_N, graph.fixed_NxM)
+    fixed, attended = nearby.weight, nearby.attended
     across = backend.observe(head, global_G, None, fixed)
 
     # The diagonal and the global columns draw attention for reasons that no other cell shares.
@@ -112,7 +110,7 @@ def search(selector: BayesSelector, head: Head) -> Search:
     def observed(rows_R: Array, columns_RxM: Array, share_RxM: Array) -> Observed:
         return Observed(features.at(rows_R, columns_RxM), objective(share_RxM))
 
-    seen = observed(block_N, window_NxM, share_NxM[:, sides])
+    seen = observed(block_N, window_NxM, nearby.share_RxM[:, sides])
     seen_across = observed(global_G, across_GxN, across.share_RxM)
 
     kernel = gp.Kernel(selector.weight_variance, selector.column_variance, selector.noise_variance)
@@ -128,8 +126,9 @@ def search(selector: BayesSelector, head: Head) -> Search:
         picks_NxM = jnp.where(places_NxM >= 0, shortlist_NxC[block_N[:, None], places_NxM], -1)
         picks.append(picks_NxM)
 
-        share_NxM, _, attended = backend.observe(head, block_N, picks_NxM, fixed, attended)
-        new = observed(block_N, picks_NxM, share_NxM)
+        picked = backend.observe(head, block_N, picks_NxM, fixed, attended)
+        attended = picked.attended
+        new = observed(block_N, picks_NxM, picked.share_RxM)
         seen = jax.tree.map(lambda a, b: jnp.concatenate([a, b], axis=1), seen, new)
     attended = jax.tree.map(lambda x, y: set_rows(x, global_G, y), attended, across.attended)
     return Search(jnp.concatenate(picks, axis=1), attended, fixed, shortlist_NxC, features, beliefs)

@@ -1,8 +1,6 @@
 """Selectors that pick a head's extra blocks in one go."""
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,19 +8,6 @@ from jax import Array
 from bigbird_jax.attention import rows
 from bigbird_jax.attention.head import Head
 from bigbird_jax.attention.mixers import block_mixer
-from bigbird_jax.attention.partial import Partial
-
-
-class Selection(NamedTuple):
-    """What a selector returns if it attends while it picks. Its picks must keep the rules."""
-
-    picks_NxM: Array
-    attended: Partial | None
-    """Each row's attention over all that it reads, which then need not be computed again."""
-
-
-# Returns integer picks of shape [N, num_extra]. Picks that break the graph's rules are ignored.
-Selector = Callable[[Head], Array | Selection]
 
 
 def none(head: Head) -> Array:

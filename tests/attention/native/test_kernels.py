@@ -187,7 +187,7 @@ def test_each_listed_block_has_its_own_log_sum_exp_even_far_below_the_others():
     seen = []
 
     def spy(head):
-        _, cells = native.softmax_cells(head, jnp.array([2]), jnp.array([[0, -1, 5]]))
+        cells = head.backend.observe(head, jnp.array([2]), jnp.array([[0, -1, 5]])).cells
         jax.debug.callback(seen.append, cells.log()[0, :, :, 0])
         return head.best(0)
 
@@ -250,11 +250,14 @@ def test_the_bits_do_not_depend_on_the_number_of_threads(options):
             np.testing.assert_array_equal(a, b)
 
 
-def test_a_selector_that_changes_its_head_is_not_answered_from_the_original():
+@pytest.mark.parametrize("name", ["prior", "bayes"])
+def test_a_selector_that_changes_its_head_picks_from_that_and_attends_to_the_original(name):
     def of_negated_keys(head):
-        return SELECTORS["prior"](dataclasses.replace(head, k=-head.k))
+        return SELECTORS[name](dataclasses.replace(head, k=-head.k))
 
-    q, k, v, _ = inputs((64,))
-    options = {"pattern": BlockPattern(4)}
-    got = attend(q, k, v, selector=of_negated_keys, **options).extra
-    np.testing.assert_array_equal(got, attend(q, -k, v, selector="prior", **options).extra)
+    q, k, v, mask = inputs((64,))
+    pattern = BlockPattern(4)
+    got = attend(q, k, v, pattern=pattern, selector=of_negated_keys)
+    np.testing.assert_array_equal(got.extra, attend(q, -k, v, pattern=pattern, selector=name).extra)
+    sees = reference.connections(mask, pattern, np.asarray(got.extra))
+    np.testing.assert_allclose(got.output, reference.softmax(q, k, v, 0, sees), atol=1e-5)

@@ -48,8 +48,7 @@ class Native(Portable):
         return self.run(problem, blocks, known, mergeable=False)
 
     def partial(self, problem: Problem, blocks: BlockList, known: Partial | None) -> Partial:
-        output, log_weight = self.run(problem, blocks, known, mergeable=True)
-        return Partial(output, jnp.ones_like(log_weight), log_weight)
+        return Partial.of_output(*self.run(problem, blocks, known, mergeable=True))
 
     def run(
         self, problem: Problem, blocks: BlockList | None, known: Partial | None, mergeable: bool
@@ -85,11 +84,16 @@ class NativeSoftmax(Native):
 
     def remainder(self, problem: Problem, graphs: Graph, picks_PxNxM: Array) -> Partial:
         portable = super().remainder
+
+        def plain(inputs: Any, given: tuple[Problem, Graph, Array]) -> Partial:
+            result = portable(given[0].join(inputs), *given[1:])
+            return jax.tree.map(lambda x: x.astype(jnp.float32), result)
+
+        def fast(inputs: Any, given: tuple[Problem, Graph, Array]) -> Partial:
+            return _softmax_remainder(given[0].join(inputs), *given[1:])
+
         inputs, rest = problem.split()
-        return with_derivatives_of(
-            plain=lambda x, given: portable(given[0].join(x), *given[1:]),
-            fast=lambda x, given: _softmax_remainder(given[0].join(x), *given[1:]),
-        )(inputs, (rest, graphs, picks_PxNxM))
+        return with_derivatives_of(plain, fast)(inputs, (rest, graphs, picks_PxNxM))
 
     def observe(
         self,
@@ -100,9 +104,9 @@ class NativeSoftmax(Native):
         so_far: Partial | None = None,
     ) -> Observation:
         columns_RxM = head.or_everything(rows_R, columns_RxM)
-        attended, cells = softmax_cells(head, rows_R, columns_RxM, so_far)
-        share_RxM = rows.share(head, fixed, rows_R, attended.weight(), cells)
-        return Observation(share_RxM, attended.weight(), attended)
+        attended, cells = _softmax_cells(head, rows_R, columns_RxM, so_far)
+        share_RxM = rows.share(head, fixed, rows_R, attended, cells)
+        return Observation(share_RxM, attended.weight(), attended, cells)
 
     def logit_moments(self, head: "Head") -> priors.LogitMoments:
         (problem, number), n = operands.place_of(head), len(head.mask)
@@ -144,20 +148,27 @@ class NativeAft(Native):
         num_blocks, size, head_dim = head.q.shape
         # This is the same in every observation of a head, so XLA computes it once.
         inputs += library.call("aft_block_weights", inputs, [floats(num_blocks, head_dim)] * 2)
-        inputs += [rows_R.astype(jnp.int32), columns_RxM.astype(jnp.int32)]
+        inputs += operands.of_rows(rows_R, columns_RxM)
         outputs = floats(len(rows_R), size, head_dim), floats(len(rows_R), 1, head_dim)
         weight = Weight(*library.call("aft_weight", inputs, outputs))
         # The kernel looks each row up in a weight that covers the whole head.
-        others = weight if fixed is None else fixed
+        others = weight
+        if fixed is not None:
+            total = jnp.broadcast_to(fixed.denominator, head.q.shape)
+            others = Weight(total, jnp.broadcast_to(fixed.log_scale, (num_blocks, 1, head_dim)))
         inputs += [jnp.arange(len(rows_R), dtype=jnp.int32) if fixed is None else inputs[-2]]
-        (share_RxM,) = library.call("aft_shares", [*inputs, *others], [floats(*columns_RxM.shape)])
-        return Observation(share_RxM, weight, None)
+        (share_RxM,) = library.call(
+            "aft_shares",
+            [*inputs, *(x.astype(jnp.float32) for x in others)],
+            [floats(*columns_RxM.shape)],
+        )
+        return Observation(share_RxM, weight, None, None)
 
 
 BACKENDS = NativeSoftmax(), NativeAft()
 
 
-def softmax_cells(
+def _softmax_cells(
     head: "Head", rows_R: Array, columns_RxM: Array, so_far: Partial | None = None
 ) -> tuple[Partial, Weight]:
     """The rows' attention, [R, T, ...], and each listed block's own weight, [R, M, T, 1].
@@ -167,7 +178,7 @@ def softmax_cells(
     problem, number = operands.place_of(head)
     (_, size, head_dim), (num_rows, slots) = head.q.shape, columns_RxM.shape
     of_row, of_cell = floats(num_rows, size, 1), floats(num_rows, slots, size, 1)
-    lists = rows_R.astype(jnp.int32), columns_RxM.astype(jnp.int32)
+    lists = operands.of_rows(rows_R, columns_RxM)
     results = library.call(
         "softmax_observe",
         [*operands.of_problem(problem), number, *lists, *(so_far or [nothing()])],

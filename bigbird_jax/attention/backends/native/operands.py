@@ -57,6 +57,13 @@ def of_blocks(blocks: BlockList | None) -> list[Array]:
     return [jnp.array(False), *(x.astype(jnp.int32) for x in blocks)]
 
 
+def of_rows(rows_R: Array, columns_RxM: Array) -> list[Array]:
+    """Some rows of one head, and the blocks that each lists."""
+    if columns_RxM.ndim != 2 or rows_R.shape != columns_RxM.shape[:1]:
+        raise ValueError(f"Rows of {rows_R.shape} do not go with columns of {columns_RxM.shape}.")
+    return [rows_R.astype(jnp.int32), columns_RxM.astype(jnp.int32)]
+
+
 def place_of(head: "Head") -> tuple[Problem, Array]:
     """The call that this head is part of, and its number there."""
     assert head.origin is not None, "Head.backend is native only for a head with an origin."

@@ -91,7 +91,7 @@ class Passes:
     def _plain(self, inputs: Any, constants: Constants) -> Any:
         problem, blocks = constants.problem.join(inputs), constants.blocks
         if blocks is None or not self.mergeable:
-            return PORTABLE.output(problem, blocks, None)
+            return PORTABLE.output(problem, blocks, None).astype(jnp.float32)
         partial = PORTABLE.partial(problem, blocks, None)
         output, log_weight = partial.output(), partial.log_weight()
         # With no bias, AFT's weight is one for all of a block's queries. The kernel's never is.

@@ -1,5 +1,5 @@
 // The mean and the mean square of every cell's logits, without computing the logits. It is the
-// fast form of `logit_moments` in selectors/priors.py, which has the equations.
+// fast form of `logit_moments` in mixers/priors.py, which has the equations.
 #include <cmath>
 #include <memory>
 

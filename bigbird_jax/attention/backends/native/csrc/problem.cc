@@ -3,7 +3,7 @@
 namespace bigbird {
 namespace {
 
-// In the order of `operands` in calls.py.
+// In the order of operands.py.
 enum Input { kSettings, kScale, kQ, kK, kV, kQueryMask, kKeyMask, kPairs, kStart, kBias };
 enum Setting { kBlockSize, kCausal };
 enum ListInput { kDense, kListed, kGlobalRows };

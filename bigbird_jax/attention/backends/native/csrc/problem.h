@@ -127,6 +127,14 @@ class BlockList {
   // see all are among them only if asked for.
   std::vector<std::vector<int32_t>> readers(Index number, bool with_global_rows) const;
 
+  // The row in this slot of the global ones, or -1 if it is out of range or was in an earlier slot.
+  Index global_row(Index number, Index slot) const {
+    const int32_t* global = global_rows_ + number / heads_ * num_global_;
+    bool is_new = std::find(global, global + slot, global[slot]) == global + slot;
+    return is_new && global[slot] >= 0 && global[slot] < rows_ ? global[slot] : -1;
+  }
+
+  Index num_global() const { return num_global_; }
   bool dense() const { return dense_; }
 
  private:

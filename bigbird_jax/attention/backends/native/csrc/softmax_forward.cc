@@ -10,12 +10,11 @@ Plan softmax_forward(const Call& call) {
   float* output = call.outputs[0].as<float>();
   Weights weights{call.outputs[1].as<float>(), call.outputs[2].as<float>()};
   Index size = problem.block_size, tiles = ceil_div(size, kTile);
-  auto run = [=](Index task) {
-    Index number = task / tiles / problem.rows, row = task / tiles % problem.rows;
-    Index offset = task % tiles * kTile, room = std::min(kTile, size - offset);
+  auto attend = [=](Index number, Index row, Index tile) {
+    Index offset = tile * kTile, room = std::min(kTile, size - offset);
     Head head = problem.head(number);
-    Span queries = tile_of(head.query_block(row), task % tiles);
-    Weights own = weights.from(task / tiles * size + offset);
+    Span queries = tile_of(head.query_block(row), tile);
+    Weights own = weights.from((number * problem.rows + row) * size + offset);
     own.clear(room);
     problem.zero_like_q(output, number,
                         {row * size + offset + queries.count, room - queries.count});
@@ -24,7 +23,17 @@ Plan softmax_forward(const Call& call) {
     softmax.attend(list.columns(number, row));
     softmax.write_means(own);
   };
-  return {{problem.batch * problem.heads * problem.rows * tiles, run}};
+  // A global row is a long task, which many threads would wait for if it came last.
+  Index heads = problem.batch * problem.heads, rows = problem.rows, globals = list.num_global();
+  auto global_row = [=](Index task) {
+    Index number = task / tiles / globals, row = list.global_row(number, task / tiles % globals);
+    if (row >= 0) attend(number, row, task % tiles);
+  };
+  auto other_row = [=](Index task) {
+    Index number = task / tiles / rows, row = task / tiles % rows;
+    if (list.dense() || !list.sees_all(number, row)) attend(number, row, task % tiles);
+  };
+  return {{heads * globals * tiles, global_row}, {heads * rows * tiles, other_row}};
 }
 
 Plan softmax_observe(const Call& call) {

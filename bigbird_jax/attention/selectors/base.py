@@ -1,0 +1,32 @@
+"""What a selector is."""
+
+import abc
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jax import Array
+
+from bigbird_jax.attention.head import Head
+from bigbird_jax.attention.partial import Partial
+
+# Returns integer picks of shape [N, num_extra]. Picks that break the graph's rules are ignored.
+Selector = Callable[[Head], Array]
+
+
+class Selection(NamedTuple):
+    """A head's picks, and what was computed on the way to them."""
+
+    picks_NxM: Array
+    attended: Partial | None
+    """Each row's attention over all that it reads, which then need not be computed again."""
+
+
+class AttendingSelector(abc.ABC):
+    """A selector that attends to blocks as it picks them, through `head.backend.observe`."""
+
+    @abc.abstractmethod
+    def attend_and_pick(self, head: Head) -> Selection:
+        """The picks are not checked, and must keep the graph's rules."""
+
+    def __call__(self, head: Head) -> Array:
+        return self.attend_and_pick(head).picks_NxM
