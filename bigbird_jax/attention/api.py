@@ -96,6 +96,7 @@ def attend(
     """
     mixer, selector = find_mixer(mixer), find_selector(selector)
     bias = NoBias() if bias is None else bias
+    _check_types(q, pattern, bias)
     _check_shapes(q, k, v, bias)
     (batch, length, num_heads, head_dim), num_keys = q.shape, k.shape[1]
     cross = cross or length != num_keys
@@ -198,6 +199,15 @@ def query_scale(mixer: Mixer, scale: float | None, head_dim: int) -> float:
     return head_dim**-0.5 if scale is None else scale
 
 
+def _check_types(q: Any, pattern: Any, bias: Any) -> None:
+    if not hasattr(q, "dtype") or not jnp.issubdtype(q.dtype, jnp.floating):
+        raise TypeError(f"q must be an array of floats, not {getattr(q, 'dtype', type(q))}.")
+    if not isinstance(pattern, BlockPattern | None):
+        raise TypeError(f"pattern must be a BlockPattern(...) or None, not {pattern!r}.")
+    if not hasattr(bias, "tiles"):
+        raise TypeError("bias must be a RelativeBias or a FactorisedBias, and not a bare array.")
+
+
 def _check_shapes(q: Array, k: Array, v: Array, bias: Bias) -> None:
     alike = q.ndim == k.ndim == 4 and q.shape[::3] == k.shape[::3] and k.shape == v.shape
     if not alike or 0 in q.shape + k.shape:
@@ -229,8 +239,8 @@ def _check_call(call: Call, cross: bool, prefill: bool) -> None:
         )
     if call.has_pairs and call.remainder:
         raise ValueError(
-            "The remainder stands in for whole blocks, so it needs a mask of [batch, length], "
-            "and not one that differs from query to query."
+            "The remainder stands in for whole blocks, so its mask cannot differ from query to "
+            "query. Pass [batch, length], or to a Flax module [batch, 1, 1, length]."
         )
 
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from bigbird_jax.attention.api import attend
+from bigbird_jax.attention.api import attend, find_mixer
+from bigbird_jax.attention.mixers import block_mixer
 
 
 def attention_fn(**options: Any) -> Callable[..., Array]:
@@ -18,6 +19,10 @@ def attention_fn(**options: Any) -> Callable[..., Array]:
         **options: Any keywords of `attend` but `mask`, which comes from the module's call.
     """
     inspect.signature(attend).bind(None, None, None, mask=None, **options)
+    needs_position = any(options.get(name) for name in ("pattern", "bias", "causal"))
+    needs_position |= not block_mixer(
+        find_mixer(options.get("mixer", "softmax"))
+    ).matches_queries_to_keys
 
     def function(
         query: Array,
@@ -42,6 +47,16 @@ def attention_fn(**options: Any) -> Callable[..., Array]:
         if module is not None:
             raise ValueError(
                 "attend never holds the attention weights, so sow_weights must be off."
+            )
+        if query.shape[-3] == 1 < key.shape[-3] and needs_position:
+            raise ValueError(
+                "With decode=True, Flax does not say where its one query lies, so pattern, bias, "
+                "AFT and causal must be left out. attend_cached takes a position."
+            )
+        if mask is not None and mask.ndim == 2 and len(mask) not in (1, query.shape[-3]):
+            raise ValueError(
+                f"Flax reads a mask of {mask.shape} as [queries, keys]. For [batch, keys], pass "
+                "mask[:, None, None]."
             )
         dtype = dtype or jnp.result_type(query, key, value)
         q, k, v = (x.reshape(-1, *x.shape[-3:]).astype(dtype) for x in (query, key, value))

@@ -185,6 +185,10 @@ def test_what_attention_fn_cannot_do_is_refused():
         module(attention_fn=attention_fn(), dropout_rate=0.1, deterministic=False)(x)
     with pytest.raises(ValueError, match="sow_weights"):
         module(attention_fn=attention_fn())(x, sow_weights=True)
+    with pytest.raises(ValueError, match="decode=True"):
+        module(attention_fn=attention_fn(bias=make_bias("relative", 0, 4)))(x[:, :1], x)
+    with pytest.raises(ValueError, match=r"mask\[:, None, None\]"):
+        module(attention_fn=attention_fn())(jnp.ones((2, 8, 16)), mask=jnp.ones((2, 8), bool))
 
 
 @BOTH_PATHS

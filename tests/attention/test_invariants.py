@@ -115,6 +115,16 @@ def test_senseless_arguments_are_refused(options, message):
         attend(q, k, v, **options)
 
 
+def test_arguments_of_the_wrong_kind_are_refused():
+    q, k, v, _ = inputs((8,))
+    with pytest.raises(TypeError, match="floats, not int32"):
+        attend(q.astype(np.int32), k, v)
+    with pytest.raises(TypeError, match="BlockPattern"):
+        attend(q, k, v, pattern=64)
+    with pytest.raises(TypeError, match="RelativeBias"):
+        attend(q, k, v, bias=np.zeros((2, 8, 8)))
+
+
 def test_a_mistyped_name_gets_the_nearest():
     q, k, v, _ = inputs((8,))
     with pytest.raises(UserError, match="Did you mean bayes"):

@@ -106,8 +106,8 @@ def test_the_path_that_is_reported_is_the_one_that_runs():
         ("portable", "float32", {"bias": make_bias("full", 40)}),
     ]:
         kind = {"bias": FactorisedBias} if "bias" in options else {}
-        assert attention_path(dtype, 4, **options | kind) == path
         with jax.enable_x64(dtype == "float64"):
+            assert attention_path(dtype, 4, **options | kind) == path
             arrays = (jnp.asarray(x, dtype) for x in (q, k, v))
             program = jax.jit(functools.partial(attend, **options)).lower(*arrays)
         assert ("@bigbird_jax_" in program.as_text()) == (path == "native")
