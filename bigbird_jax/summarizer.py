@@ -16,6 +16,7 @@ from bigbird_jax.config.arms import ATTENTION_ARMS, check_together
 from bigbird_jax.config.loading import run_config
 from bigbird_jax.config.systems import (
     has_model,
+    hit_limit,
     is_upper_bound,
     ranking_of,
     reads,
@@ -34,6 +35,9 @@ from bigbird_jax.systems.lead import extract
 from bigbird_jax.systems.predictor import ModelCard, Predictor
 from bigbird_jax.systems.rival import Rival
 from bigbird_jax.systems.rivals import RIVALS
+from bigbird_jax.text.sentences import whole_sentences
+from bigbird_jax.text.spelling import MARK, MUCH_UNSPELLED
+from bigbird_jax.text.tokenizer import Tokenizer
 from bigbird_jax.timing import Clock
 from bigbird_jax.training.checkpoints import Checkpoints
 from bigbird_jax.training.step import initial_state
@@ -106,10 +110,12 @@ class Summarizer:
         self.config: RunConfig = _changed(config, changes)
         self._clock = Clock(self.config.quick_compile)
         self._summarize: Callable[[str], Summary]
+        self._tokenizer: Tokenizer | None = None
         if not has_model(config):
             self._summarize = functools.partial(_extract, self.config)
         elif config.system in RIVALS:
-            self._summarize = self._rival(os.fspath(model), config).summarize
+            rival = self._rival(os.fspath(model), config)
+            self._summarize, self._tokenizer = rival.summarize, rival.card.tokenizer
         else:
             if self._run is not None:
                 card = _card_of(folder)
@@ -120,11 +126,13 @@ class Summarizer:
             )
             predictor.use(jax.device_put(self._adapted(loaded)))
             self._summarize = lambda text: predictor.summarize(predictor.tokenize(text))
+            self._tokenizer = loaded.card.tokenizer
 
     def summarize(self, text: str, title: str = "") -> Result:
         """The text's summary. A text above `max_input_length` is cut, with a warning.
 
-        Only a tf-idf first stage reads the title.
+        A summary that `max_length` cuts ends with its last whole sentence, with a warning. Only
+        a tf-idf first stage reads the title.
         """
         if not isinstance(text, str) or not text.strip():
             raise UserError("There is no text to summarize.")
@@ -142,6 +150,20 @@ class Summarizer:
             _warn(
                 f"Truncated to the {part} {result.input_tokens:,} of {result.article_tokens:,} "
                 f"tokens: {cut:,} ({cut / result.article_tokens:.0%}) were not read."
+            )
+        if self._tokenizer and (share := self._tokenizer.unspelled_share(text)) >= MUCH_UNSPELLED:
+            _warn(
+                f"The model's tokenizer cannot spell {share:.0%} of the text's characters, and "
+                f"read {MARK} in their place. Use a model that knows this script."
+            )
+        if reads(self.config.system, "decode.") and result.output_tokens > result.article_tokens:
+            _warn("The text is so short that its summary is longer, and may be partly invented.")
+        if hit_limit(self.config, result.output_tokens):
+            result = result._replace(text=whole_sentences(summary))
+            ending = "Its unfinished last sentence was left out. " if result.text != summary else ""
+            _warn(
+                f"The summary was cut at the limit of {self.config.decode.max_length} tokens. "
+                f"{ending}Raise the maximum length for more."
             )
         return result
 
@@ -218,6 +240,7 @@ def _changed(config: RunConfig, changes: dict[str, Any]) -> RunConfig:
     if "decode.min_length" not in changes:
         shortest = min(config.decode.min_length, config.decode.max_length)
         config = fields.replace(config, "decode.min_length", shortest)
+        config = fields.replace(config, "decode.pad_short", changes.get("decode.pad_short", False))
     check_together(config)
     return config
 

@@ -7,7 +7,7 @@ python -m experiments.inspect_data aclsum --tokenizer google-t5/t5-small --plot 
 import argparse
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from bigbird_jax import cli
@@ -16,7 +16,7 @@ from bigbird_jax.data.sources import open_source
 from bigbird_jax.errors import UserError
 from bigbird_jax.report import corpus, corpus_display
 
-SETTINGS = ("article_field", "summary_field", "id_field", "encoding", "tfds_dir")
+SETTINGS = ("article_field", "summary_field", "id_field", "summary_list", "encoding", "tfds_dir")
 
 
 def main(argv: Sequence[str]) -> int:
@@ -24,7 +24,7 @@ def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("path", help="a file, a folder or zip of splits, aclsum, or tfds:NAME")
+    parser.add_argument("path", help="a file, a folder, an archive, aclsum, or tfds:NAME")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--length", type=int, default=2048, help="count articles above this length")
     parser.add_argument(
@@ -38,13 +38,13 @@ def main(argv: Sequence[str]) -> int:
 
     settings = {"source": arguments.path, **{name: getattr(arguments, name) for name in SETTINGS}}
     source = open_source(build_config({"data": settings}).data)
-    split: Callable[[str], Sequence[object]] = str.split
+    tokenizer = None
     if arguments.tokenizer:
         # Imported late, since it brings in JAX.
         from bigbird_jax.models.pretrained import find_tokenizer
 
-        split = find_tokenizer(arguments.tokenizer).encode
-    tallies = corpus.tally(source, lambda article: len(split(article)) > arguments.length)
+        tokenizer = find_tokenizer(arguments.tokenizer)
+    tallies = corpus.tally(source, arguments.length, tokenizer)
     assessment = corpus.assess(tallies, source.notes)
     unit = "tokens" if arguments.tokenizer else "words"
     assessment["cut_off_at"] = {"length": arguments.length, "unit": unit}

@@ -1,4 +1,4 @@
-"""Summarizes text, Markdown, PDF or JSON Lines files, or standard input.
+"""Summarizes text, Markdown, PDF, LaTeX, JATS, HTML, .docx or JSON Lines, or a folder of them.
 
     python -m experiments.summarize --model runs/aft_bayes/bayes/seed_0 paper.pdf notes.md
     python -m experiments.summarize --model facebook/bart-large-cnn --attention bayes \\
@@ -17,12 +17,13 @@ from pathlib import Path
 from bigbird_jax import cli
 from bigbird_jax.config import build_config
 from bigbird_jax.config.arms import ATTENTION_ARMS
+from bigbird_jax.config.systems import hit_limit
 from bigbird_jax.errors import UserError
 
 OPTIONS = {
     "max_input_length": "tokens to read; learned positions are stretched to fit",
     "beams": "hypotheses kept; 1 is greedy",
-    "min_length": "tokens before a summary may end",
+    "min_length": "tokens before a summary may end, however short the text",
     "max_length": "the most tokens in a summary",
 }
 READING = ("article_field", "id_field", "title_field", "encoding")
@@ -33,7 +34,12 @@ def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("files", nargs="*", metavar="FILE", help="none, or -, for standard input")
+    parser.add_argument(
+        "files",
+        nargs="*",
+        metavar="FILE",
+        help="a file or a folder; none, or -, for standard input",
+    )
     parser.add_argument(
         "--model", required=True, help="a run's folder, a hub id, or a checkpoint's folder"
     )
@@ -72,15 +78,17 @@ def main(argv: Sequence[str]) -> int:
         for name in arguments.files or ["-"]:
             for article in read_articles(name, data, notes):
                 if isinstance(article, UserError):
+                    report("")
                     print(f"error: {article}", file=sys.stderr)
                     status = 2
                     continue
                 figures = summarizer.summarize(article.text, article.title)._asdict()
                 summary = figures.pop("text")
+                figures["hit_limit"] = hit_limit(summarizer.config, figures["output_tokens"])
                 report(f"{article.where}: ")
                 if arguments.json:
                     summary = json.dumps(
-                        {"id": article.id, "file": name, "summary": summary, **figures}
+                        {"id": article.id, "file": article.file, "summary": summary, **figures}
                     )
                 elif len(arguments.files) > 1 or article.where not in (name, "standard input"):
                     summary = f"== {article.id}\n{summary}\n"

@@ -81,6 +81,9 @@ def parse(field: dataclasses.Field[Any], text: str) -> Any:
 
 def check(name: str, field: dataclasses.Field[Any], value: Any) -> Any:
     """The value in the field's own type, if the field may take it."""
+    if isinstance(value, str) and value == field.default:
+        # An empty default means unset, and is none of the field's choices.
+        return value
     if typing.get_origin(field.type) is not tuple:
         return _check_one(name, field.type, field.metadata, value)
     if not isinstance(value, tuple | list) or not value:

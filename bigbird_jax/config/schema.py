@@ -12,7 +12,7 @@ SPLITS = ("train", "validation", "test")
 class DataConfig:
     """The documents, and how much of each a model reads."""
 
-    source: str = setting("aclsum", "aclsum, tfds:NAME, a file, or a folder or zip of splits.")
+    source: str = setting("aclsum", "aclsum, tfds:NAME, a file, a folder or an archive.")
     max_input_length: int = setting(2048, "Tokens read of each article.", at_least=8)
     max_target_length: int = setting(192, "Tokens of each summary in the loss.", at_least=2)
     num_buckets: int = setting(
@@ -23,6 +23,12 @@ class DataConfig:
     summary_field: str = setting("", "The summary's field, if it has no usual name.")
     id_field: str = setting("", "The id's field, if it has no usual name.")
     title_field: str = setting("", "The title's field, if it has no usual name.", kw_only=True)
+    summary_list: str = setting(
+        "",
+        "What a list in the summary's field is. Unset, it is sentences, with a note.",
+        choices=("sentences", "references"),
+        kw_only=True,
+    )
     encoding: str = setting("", "Of text files, if they are not Unicode or Windows-1252.")
     held_out_share: float = setting(
         0.1, "A lone file's share for validation, and again for test.", above=0, below=0.5
@@ -179,6 +185,9 @@ class DecodeConfig:
         choices=("exact", "never", "heuristic", "early"),
     )
     force_end: bool = setting(False, "Make the last token of the longest summary the end token.")
+    pad_short: bool = setting(
+        True, "Apply min_length even to an article of fewer than twice as many tokens."
+    )
 
 
 @dataclass(frozen=True)

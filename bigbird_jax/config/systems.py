@@ -43,6 +43,14 @@ def reads_whole_article(config: RunConfig) -> bool:
     return config.system == "xlnet" and ranking_of(config) == "identity"
 
 
+def hit_limit(config: RunConfig, output_tokens: int) -> bool | None:
+    """Whether `decode.max_length` ended a summary of this length. None where there is no limit."""
+    if not reads(config.system, "decode.max_length"):
+        return None
+    # A forced end token takes the last place.
+    return output_tokens >= config.decode.max_length - config.decode.force_end
+
+
 def is_upper_bound(system: str, method: str) -> bool:
     """Whether a system with this `extract.method` sees the reference of what it summarizes."""
     return system != "lead" and method == "oracle"

@@ -90,5 +90,5 @@ def _is_whole(path: Path) -> bool:
 def _code() -> list[str]:
     """Edited code makes new entries, so that no format version is needed."""
     package = Path(__file__).parents[1]
-    paths = [*sorted(package.glob("data/*.py")), *sorted(package.glob("text/*.py"))]
+    paths = [*sorted(package.glob("data/**/*.py")), *sorted(package.glob("text/*.py"))]
     return [files.digest(path) for path in paths]

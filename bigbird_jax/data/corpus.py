@@ -13,10 +13,26 @@ from bigbird_jax import files
 from bigbird_jax.config import DataConfig
 from bigbird_jax.config.schema import SPLITS, EvalConfig
 from bigbird_jax.data import cache
-from bigbird_jax.data.documents import Document, SkipCount, Skipped, Source, sample, words
+from bigbird_jax.data.documents import (
+    Document,
+    SkipCount,
+    Skipped,
+    Source,
+    article_key,
+    sample,
+    words,
+)
 from bigbird_jax.data.sources import open_source
 
-READING = ("source", "article_field", "summary_field", "id_field", "title_field", "encoding")
+READING = (
+    "source",
+    "article_field",
+    "summary_field",
+    "id_field",
+    "title_field",
+    "encoding",
+    "summary_list",
+)
 SPLITTING = ("split_seed", "held_out_share")
 
 
@@ -26,8 +42,7 @@ class Corpus:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.splits: dict[str, Sequence[Document]] = {
-            split: cache.StoredList(path, split, lambda row: Document(*json.loads(row)))
-            for split in SPLITS
+            split: cache.StoredList(path, split, _decode) for split in SPLITS
         }
         facts = cache.StoredList(path, "facts", json.loads)[0]
         self.notes: list[str] = facts["notes"]
@@ -38,6 +53,11 @@ class Corpus:
     def scored(self, config: EvalConfig) -> Iterator[Document]:
         """The documents that a run summarizes, which the plan fingerprints beforehand."""
         return sample(self.splits[config.split], config.num_examples, config.seed)
+
+    def count_in_training(self, documents: Iterable[Document]) -> int:
+        """How many of these documents' articles are also in the training split."""
+        keys = collections.Counter(article_key(words(x.article)) for x in documents)
+        return sum(keys.pop(key, 0) for key in cache.StoredList(self.path, "train keys", bytes))
 
 
 def load_corpus(config: DataConfig, cache_folder: Path) -> Corpus:
@@ -76,8 +96,13 @@ def stored(document: Document) -> bytes:
     return json.dumps(document, ensure_ascii=False).encode()
 
 
+def _decode(row: bytes) -> Document:
+    id_, article, summary, title, other_summaries = json.loads(row)
+    return Document(id_, article, summary, title, tuple(other_summaries))
+
+
 def _encode(document: Document) -> bytes:
-    return json.dumps(document[:3], ensure_ascii=False).encode()
+    return json.dumps([*document[:3], *document.other_summaries], ensure_ascii=False).encode()
 
 
 def _rows(source: Source, config: DataConfig) -> Iterator[tuple[str, bytes]]:
@@ -95,6 +120,7 @@ def _rows(source: Source, config: DataConfig) -> Iterator[tuple[str, bytes]]:
             titles.update(json.dumps(item.title).encode())
             if split == "train":
                 train.update(_encode(item))
+                yield "train keys", article_key(words(item.article))
             yield split, stored(item)
         notes += skips.notes(name)
     sizes = ", ".join(f"{counts[split]:,} {split}" for split in SPLITS)

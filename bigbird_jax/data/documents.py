@@ -1,6 +1,7 @@
 """Documents, and the sources that yield them."""
 
 import dataclasses
+import hashlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -19,6 +20,8 @@ class Document(NamedTuple):
     article: str
     summary: str
     title: str = ""
+    other_summaries: tuple[str, ...] = ()
+    """Alternative references. Scores are against the best of all, and training uses `summary`."""
 
 
 class Skipped(NamedTuple):
@@ -73,6 +76,11 @@ def sample(documents: Sequence[Document], count: int, seed: int) -> Iterator[Doc
 def words(text: str) -> list[str]:
     """The text's words, in lower case and without punctuation."""
     return re.findall(r"\w+", text.casefold())
+
+
+def article_key(article_words: list[str]) -> bytes:
+    """The same for two articles that differ only in case, spaces and punctuation."""
+    return hashlib.sha256(" ".join(article_words).encode()).digest()[:12]
 
 
 def is_leaked(summary: list[str], article: list[str]) -> bool:

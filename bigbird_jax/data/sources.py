@@ -30,6 +30,6 @@ def open_source(config: DataConfig) -> Source:
     if not name or not (path.is_dir() or path.is_file()):
         raise UserError(
             f"There is no file or folder {name!r}. A corpus is aclsum, tfds:NAME, a file, or a "
-            "folder or zip archive with train, validation and test files."
+            "folder or archive of files."
         )
     return user_source(path, config)

@@ -17,9 +17,10 @@ import tensorflow_datasets as tfds
 
 from bigbird_jax.config import DataConfig
 from bigbird_jax.data.documents import Document, Reader, Skipped, Source
+from bigbird_jax.data.formats.streams import RECORD_LIMIT, too_large
+from bigbird_jax.data.layouts import SPLIT_NAMES
 from bigbird_jax.data.records import Record, matching, to_documents
-from bigbird_jax.data.text_file import RECORD_LIMIT, open_bytes, too_large
-from bigbird_jax.data.user_files import SPLIT_NAMES, user_source
+from bigbird_jax.data.user_files import user_source
 from bigbird_jax.errors import UserError, suggest
 
 PAPERS, PAPERS_HOME = "scientific_papers", "https://github.com/armancohan/long-summarization"
@@ -53,18 +54,19 @@ def prepared_source(folder: Path, config: DataConfig) -> Source:
             changes: dict[str, Any] = {f"{kind}_field": key}
             config = dataclasses.replace(config, **changes)
     splits: dict[str, Reader] = {}
-    files, unused = [], set(info.splits)
+    files, notes, unused = [], list[str](), set(info.splits)
     for split, names in SPLIT_NAMES.items():
         if theirs := next((name for name in names if name in info.splits), None):
             shards = [folder / name for name in info.splits[theirs].filenames]
             if missing := [shard for shard in shards if not shard.is_file()]:
                 raise UserError(f"{missing[0]} is missing. Delete {folder} to prepare it again.")
             lengths = dict(zip(shards, info.splits[theirs].shard_lengths, strict=True))
-            splits[split] = functools.partial(_read, info.features, lengths, split, config)
+            splits[split] = functools.partial(_read, info.features, lengths, split, config, notes)
             files += shards
             unused.remove(theirs)
-    notes = [f"Not read, since they are no split of ours: {', '.join(sorted(unused))}."]
-    return Source(splits, [folder / "dataset_info.json", *files], notes if unused else [])
+    if unused:
+        notes.append(f"Not read, since they are no split of ours: {', '.join(sorted(unused))}.")
+    return Source(splits, [folder / "dataset_info.json", *files], notes)
 
 
 def _prepared_folder(root: Path, dataset: str, variant: str, version: str) -> Path | None:
@@ -153,10 +155,10 @@ def _reason(error: BaseException) -> str:
 
 
 def _read(
-    features: Any, lengths: dict[Path, int], split: str, config: DataConfig
+    features: Any, lengths: dict[Path, int], split: str, config: DataConfig, notes: list[str]
 ) -> Iterator[Document | Skipped]:
     records = (x for shard, count in lengths.items() for x in _examples(features, shard, count))
-    return to_documents(records, split, config)
+    return to_documents(records, split, config, notes)
 
 
 def _examples(features: Any, shard: Path, expected: int) -> Iterator[Record]:
@@ -193,7 +195,7 @@ def _array_records(shard: Path) -> Iterator[bytes]:
 
 def _tf_records(shard: Path) -> Iterator[bytes]:
     """A record is its length in 8 bytes, then its data, each followed by a masked CRC-32C."""
-    with open_bytes(shard) as file:
+    with shard.open("rb") as file:
 
         def checked(data: bytes) -> bytes:
             crc = google_crc32c.value(data)

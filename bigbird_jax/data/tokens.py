@@ -11,6 +11,7 @@ from bigbird_jax.data import cache
 from bigbird_jax.data.corpus import Corpus
 from bigbird_jax.data.documents import Document, sample
 from bigbird_jax.text.tokenizer import Tokenizer
+from bigbird_jax.text.wrapping import unwrap
 
 # Learning a vocabulary holds every distinct word in memory, so it reads a sample.
 VOCABULARY_DOCUMENTS = 1000
@@ -28,7 +29,7 @@ class Example(NamedTuple):
 def tokenize(documents: Iterable[Document], tokenizer: Tokenizer, prefix: str) -> list[Example]:
     """The documents' tokens, computed on all cores."""
     ids = tokenizer.encode_all(
-        [text for d in documents for text in (prefix + d.article, d.summary)]
+        [text for d in documents for text in (prefix + unwrap(d.article), unwrap(d.summary))]
     )
     return list(map(Example, ids[::2], ids[1::2]))
 

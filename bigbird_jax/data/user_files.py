@@ -1,129 +1,93 @@
-"""A user's corpus: one file, or a folder or zip archive of splits."""
+"""A user's corpus: one file, or a folder or an archive of files."""
 
 import functools
 import re
-import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from bigbird_jax.config import DataConfig
-from bigbird_jax.data.csv_records import csv_records
+from bigbird_jax.data import layouts
+from bigbird_jax.data.articles import document_text
 from bigbird_jax.data.documents import Document, Reader, Skipped, Source
-from bigbird_jax.data.json_records import json_records
-from bigbird_jax.data.parquet_records import parquet_records
-from bigbird_jax.data.records import Record, to_documents
-from bigbird_jax.data.text_file import PIECE, File, TextFile, open_bytes
+from bigbird_jax.data.formats import archives
+from bigbird_jax.data.formats.arrow import arrow_records
+from bigbird_jax.data.formats.csv import csv_records
+from bigbird_jax.data.formats.json import json_records
+from bigbird_jax.data.formats.parquet import parquet_records
+from bigbird_jax.data.formats.streams import File, TooLargeError, first_bytes, on_disk
+from bigbird_jax.data.formats.xlsx import xlsx_records
+from bigbird_jax.data.layouts import Pair
+from bigbird_jax.data.records import Record, malformed, to_documents
 from bigbird_jax.errors import UserError
 
-SPLIT_NAMES = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "val", "dev"),
-    "test": ("test",),
-}
-_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|tab|txt|parquet|pq)(\.gz)?$", re.IGNORECASE)
+BY_FIRST_BYTES = {b"PAR1": parquet_records, b"\xff" * 4: arrow_records, b"PK\x03\x04": xlsx_records}
+NOT_TABLES = re.compile(rb"%PDF|\{\\rtf|\xd0\xcf\x11\xe0|ARROW1|SQLite|\x1f\x8b|7z\xbc|\x80\x04")
 
 
 def user_source(path: Path, config: DataConfig) -> Source:
     """The splits that `path` holds."""
     notes: list[str] = []
-    found: dict[str, list[File]] = {"all": [path]}
-    on_disk = [path]
-    if path.is_dir():
-        found = _find_splits(path, notes)
-        on_disk = [file for files in found.values() for file in files if isinstance(file, Path)]
-    elif path.suffix.lower() == ".zip":
-        try:
-            found = _find_splits(zipfile.Path(path), notes)
-        except zipfile.BadZipFile as error:
-            raise UserError(f"{path} is not a whole zip archive. Download it again.") from error
+    found: Mapping[str, Sequence[File | Pair]] = {"all": [whole := on_disk(path)]}
+    on_disk_files = [path]
+    if path.is_dir() or whole.suffix in archives.ARCHIVES:
+        tree = archives.folder_files(path) if path.is_dir() else archives.archive_files(whole)
+        found = layouts.find_splits(str(path), tree, config)
+        used = [file.name for items in found.values() for file in layouts.files_of(items)]
+        on_disk_files = list(map(Path, used)) if path.is_dir() else [path]
+        notes += _unused(tree, set(used))
     splits: dict[str, Reader] = {
-        split: functools.partial(_read, files, split, config, notes)
-        for split, files in found.items()
+        split: functools.partial(_read, items, split, config, notes)
+        for split, items in found.items()
     }
-    return Source(splits, on_disk, notes)
+    return Source(splits, on_disk_files, notes)
+
+
+def _unused(tree: archives.Tree, used: set[str]) -> list[str]:
+    unused = ["/".join(path) for path, file in tree.items() if file.name not in used]
+    more = f" and {len(unused) - 8:,} more" if len(unused) > 8 else ""
+    return [f"Not read, as no file of a split: {', '.join(unused[:8])}{more}."] if unused else []
 
 
 def _read(
-    files: list[File], split: str, config: DataConfig, notes: list[str]
+    items: Sequence[File | Pair], split: str, config: DataConfig, notes: list[str]
 ) -> Iterator[Document | Skipped]:
-    records = (record for file in files for record in _records(file, config, notes))
-    return to_documents(records, split, config)
+    def records() -> Iterator[Record | Skipped]:
+        for item in items:
+            if isinstance(item, Pair):
+                yield _pair_record(item, config, notes)
+            else:
+                yield from _file_records(item, config, notes)
+
+    return to_documents(records(), split, config, notes)
 
 
-def _records(file: File, config: DataConfig, notes: list[str]) -> Iterator[Record | Skipped]:
+def _pair_record(pair: Pair, config: DataConfig, notes: list[str]) -> Record | Skipped:
+    where = pair.files[0].name
+    if len(pair.files) < 2:
+        return Skipped("having no file of its name in the other folder", where)
+    try:
+        article, summary = (document_text(file, config.encoding, notes) for file in pair.files)
+    except TooLargeError:
+        raise
+    except UserError as error:
+        return malformed(str(error))
+    return where, {
+        config.id_field or "id": pair.id,
+        config.article_field or "article": article,
+        config.summary_field or "summary": summary,
+    }
+
+
+def _file_records(file: File, config: DataConfig, notes: list[str]) -> Iterator[Record | Skipped]:
     """The contents tell the format, since names such as train.txt do not."""
-    with open_bytes(file) as stream:
-        start = stream.read(PIECE)
-        stream.seek(0)
-        if start.startswith(b"PAR1") or ".parquet" in file.name.lower():
-            yield from parquet_records(stream, str(file), config)
-            return
-        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF", b"BZh9", b"\xfd7zXZ")):
-            raise UserError(
-                f"{file} is not JSON, JSON Lines, CSV, TSV or Parquet, plain or gzipped."
-            )
-        text = TextFile(stream, str(file), config.encoding, notes)
-        # Without marks, spaces and the zero bytes of UTF-16, any encoding starts as ASCII does.
-        first = start.translate(None, b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n")[:2]
-        if first in (b'{"', b"[{", b"[]", b"") or re.search(
-            r"json", file.suffix + Path(file.stem).suffix, re.I
-        ):
-            yield from json_records(text, config)
-        else:
-            yield from csv_records(text, config, notes)
-
-
-def _find_splits(folder: File, notes: list[str]) -> dict[str, list[File]]:
-    # An archive, or a download from a hub, has its splits one folder down.
-    places = [folder]
-    if not _splits_in(folder):
-        places = [entry for entry in _entries(folder) if entry.is_dir() and _splits_in(entry)]
-    if len(places) != 1:
-        problem = f"holds several corpora: {', '.join(place.name for place in places)}. Name one"
-        if not places:
-            problem = "has no train, validation or test file, such as train.jsonl. Or name one file"
-        raise UserError(f"{folder} {problem}.")
-    splits = _splits_in(places[0])
-    for split, files in splits.items():
-        shards = {re.sub(r"[-_.]?[0-9a-f]{12,}|\d+", "", file.name): file for file in files}
-        if len(shards) > 1:
-            first, second, *_ = shards.values()
-            raise UserError(f"Both {first} and {second} could be the {split} split. Keep one.")
-    used = {str(file) for files in splits.values() for file in files}
-    if unused := [name for name, file in _walk(folder, "") if str(file) not in used]:
-        more = f" and {len(unused) - 8:,} more" if len(unused) > 8 else ""
-        notes.append(f"Not read, as no file of a split: {', '.join(unused[:8])}{more}.")
-    return splits
-
-
-def _walk(folder: File, prefix: str) -> Iterator[tuple[str, File]]:
-    for entry in _entries(folder):
-        if entry.is_dir() and prefix.count("/") < 2:
-            yield from _walk(entry, f"{prefix}{entry.name}/")
-        else:
-            yield prefix + entry.name, entry
-
-
-def _splits_in(folder: File) -> dict[str, list[File]]:
-    splits: dict[str, list[File]] = {split: [] for split in SPLIT_NAMES}
-    for entry in _entries(folder):
-        for split, names in SPLIT_NAMES.items():
-            if entry.is_dir() and entry.name.lower() in names:
-                splits[split] += _data_files(entry)
-    for file in _data_files(folder):
-        parts = set(re.findall("[a-z]+", file.name.lower()))
-        named = [split for split, names in SPLIT_NAMES.items() if parts.intersection(names)]
-        if len(named) == 1:
-            splits[named[0]].append(file)
-    return {split: files for split, files in splits.items() if files}
-
-
-def _data_files(folder: File) -> list[File]:
-    return [
-        entry for entry in _entries(folder) if not entry.is_dir() and _DATA_FILE.search(entry.name)
-    ]
-
-
-def _entries(folder: File) -> list[File]:
-    entries: list[File] = [e for e in folder.iterdir() if not e.name.startswith((".", "__", "~$"))]
-    return sorted(entries, key=lambda entry: entry.name)
+    start = first_bytes(file)
+    if NOT_TABLES.match(start) or file.suffix in (".xls", ".ods", ".docx"):
+        raise UserError(
+            f"{file.name} is not JSON, JSON Lines, CSV, TSV, Parquet, an Arrow stream or .xlsx. "
+            "Save it as one of them."
+        )
+    # Without marks, spaces and the zero bytes of UTF-16, any encoding starts as ASCII does.
+    first = start.translate(None, b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n")[:2]
+    is_json = first in (b'{"', b"[{", b"[]", b"") or "json" in file.suffix
+    reader = BY_FIRST_BYTES.get(start[:4], json_records if is_json else csv_records)
+    return reader(file, config, notes)

@@ -1,6 +1,7 @@
 """Which tokens a search may take next."""
 
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,17 @@ class Marks(NamedTuple):
     end: int
     first: int | None = None
     """A token that every output must begin with, as BART's do with <s>."""
+
+
+def for_article(config: DecodeConfig, article_tokens: Array) -> DecodeConfig:
+    """The search for an article of this length, which a compiled program may know only as it runs.
+
+    Held to a minimum length, a model makes up sentences for an article that has too few.
+    """
+    if config.pad_short:
+        return config
+    shortest: Any = jnp.where(article_tokens < 2 * config.min_length, 0, config.min_length)
+    return dataclasses.replace(config, min_length=shortest)
 
 
 def constrain(

@@ -10,7 +10,7 @@ import numpy as np
 from bigbird_jax.config.fields import flatten
 from bigbird_jax.config.systems import reads
 from bigbird_jax.report.runs import Run
-from bigbird_jax.study.reuse import HARMLESS, STANDS_FOR
+from bigbird_jax.study.reuse import HARMLESS, STANDS_FOR, text_version
 
 T = TypeVar("T")
 # None of these changes what a run writes. A fingerprint stands for each name of a file.
@@ -109,7 +109,7 @@ def mean(values: Iterable[float | None]) -> float | None:
 
 def material(run: Run) -> dict[str, Any]:
     """The settings and fingerprints that a run's scores depend on."""
-    facts = run.settings | run.request["inputs"]
+    facts = run.settings | run.request["inputs"] | {"text_version": text_version(run.result)}
     facts = {name: x for name, x in facts.items() if reads(run.system, name)}
     return {name: x for name, x in facts.items() if not name.startswith(IMMATERIAL)}
 

@@ -8,7 +8,15 @@ from bigbird_jax.report.arms import Arm, grouped, material
 from bigbird_jax.report.runs import Run
 from bigbird_jax.report.speed import Timing, has_mixed_kernels
 from bigbird_jax.report.trial import Trial
-from bigbird_jax.report.wording import FROZEN_NOTE, busy_note, listed
+from bigbird_jax.report.wording import (
+    FROZEN_NOTE,
+    busy_note,
+    limit_note,
+    listed,
+    overlap_note,
+    versions_note,
+)
+from bigbird_jax.study.reuse import text_version
 
 
 def caveats(runs: Sequence[Run], trials: Mapping[Trial, Sequence[Timing]]) -> list[str]:
@@ -49,6 +57,11 @@ def own_settings(arms: Sequence[Arm]) -> dict[str, dict[str, Any]]:
 
 
 def _of_trial(trial: Trial, timings: Sequence[Timing]) -> Iterator[str]:
+    runs = [run for arm in trial.arms for run in arm.runs]
+    if seen := max(run.request.get("scored_in_training", 0) for run in runs):
+        yield overlap_note(seen)
+    if cut := {run.label: run.result for run in runs if run.result.get("hit_limit")}:
+        yield limit_note(cut)
     if len(machines := dict.fromkeys(timing.hardware for timing in timings)) > 1:
         yield (
             f"The runs were timed on different hardware: {'; '.join(machines)}. Times and memory "
@@ -92,6 +105,8 @@ def _of_trial(trial: Trial, timings: Sequence[Timing]) -> Iterator[str]:
 
 
 def _of_software(runs: Sequence[Run]) -> Iterator[str]:
+    if len(by_version := grouped(runs, lambda run: text_version(run.result))) > 1:
+        yield versions_note({k: [run.label for run in group] for k, group in by_version.items()})
     # A user's own selector is in the fingerprint of its arm alone, which is no difference.
     digests = {item for run in runs for item in run.request.get("code", {}).items()}
     if len(digests) > len(dict(digests)):

@@ -2,16 +2,24 @@
 
 import collections
 import dataclasses
-import hashlib
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from spellchecker import SpellChecker
 from tqdm import tqdm
 
-from bigbird_jax.data.documents import Document, SkipCount, Skipped, Source, is_leaked, words
+from bigbird_jax.data.documents import (
+    Document,
+    SkipCount,
+    Skipped,
+    Source,
+    article_key,
+    is_leaked,
+    words,
+)
 from bigbird_jax.text import rouge
+from bigbird_jax.text.spelling import MUCH_UNSPELLED
+from bigbird_jax.text.tokenizer import Tokenizer
 
 PERCENTILES = {"min": 0, "p10": 10, "median": 50, "p90": 90, "p99": 99, "max": 100}
 
@@ -22,20 +30,26 @@ class SplitTally:
 
     article_words: list[int] = dataclasses.field(default_factory=list)
     summary_words: list[int] = dataclasses.field(default_factory=list)
+    unspelled: list[float] = dataclasses.field(default_factory=list)
     articles: set[bytes] = dataclasses.field(default_factory=set)
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     skips: SkipCount = dataclasses.field(default_factory=SkipCount)
 
-    def add(self, document: Document, is_cut_off: bool, dictionary: set[str]) -> None:
-        """Counts one document."""
+    def add(
+        self, document: Document, length: int, tokenizer: Tokenizer | None, dictionary: set[str]
+    ) -> None:
+        """Counts one document. `length` is in the tokenizer's tokens, or else in words."""
         article, summary = words(document.article), words(document.summary)
         self.article_words.append(len(document.article.split()))
         self.summary_words.append(len(document.summary.split()))
-        self.articles.add(hashlib.sha256(" ".join(article).encode()).digest()[:12])
+        self.articles.add(article_key(article))
         letters = {w: n for w, n in collections.Counter(article).items() if w.isalpha()}
         vocabulary = set(article)
+        units = tokenizer.encode(document.article) if tokenizer else document.article.split()
+        if tokenizer:
+            self.unspelled.append(tokenizer.unspelled_share(document.article))
         self.counts.update(
-            cut_off=is_cut_off,
+            cut_off=len(units) > length,
             alphabetic=sum(letters.values()),
             english=sum(n for word, n in letters.items() if word in dictionary),
             summary=len(summary),
@@ -72,10 +86,14 @@ class SplitTally:
             "duplicates": documents - len(self.articles),
             "leaked_summaries": counts["leaked"],
             "unreadable_by_rouge": counts["unreadable"],
+            "unspelled_share": float(np.mean(self.unspelled)) if self.unspelled else None,
+            "unspelled_articles": (
+                sum(x >= MUCH_UNSPELLED for x in self.unspelled) if self.unspelled else None
+            ),
         }
 
 
-def tally(source: Source, is_cut_off: Callable[[str], bool]) -> dict[str, SplitTally]:
+def tally(source: Source, length: int, tokenizer: Tokenizer | None) -> dict[str, SplitTally]:
     """Reads each split once."""
     # The spelling dictionary leaves out most one-letter words.
     dictionary = {*SpellChecker(language="en").word_frequency.dictionary, "a", "i"}
@@ -85,7 +103,7 @@ def tally(source: Source, is_cut_off: Callable[[str], bool]) -> dict[str, SplitT
             if isinstance(item, Skipped):
                 tallies[split].skips.add(item)
             else:
-                tallies[split].add(item, is_cut_off(item.article), dictionary)
+                tallies[split].add(item, length, tokenizer, dictionary)
     return tallies
 
 
@@ -101,6 +119,7 @@ def assess(tallies: dict[str, SplitTally], notes: list[str]) -> dict[str, Any]:
     for split, facts in splits.items():
         for key, what in (
             ("duplicates", "articles repeat an earlier one"),
+            ("unspelled_articles", "articles have much text that the tokenizer cannot spell"),
             ("leaked_summaries", "summaries are largely repeated in their articles"),
             (
                 "unreadable_by_rouge",

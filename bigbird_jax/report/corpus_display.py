@@ -33,6 +33,7 @@ def format_assessment(assessment: dict[str, Any], tallies: dict[str, SplitTally]
             row("summary words found in the article", "summary_in_article_share", "{:.1%}"),
             row("duplicate articles", "duplicates", "{:,}"),
             row("summaries leaked into the article", "leaked_summaries", "{:,}"),
+            row("characters that --tokenizer cannot spell", "unspelled_share", "{:.2%}"),
         ]
     )
     lines += ["", *(f"articles in both of {k}: {n:,}" for k, n in assessment["overlap"].items())]

@@ -16,7 +16,7 @@ PAPER_COLUMNS = (
     *("article_tokens", "input_tokens", "output_tokens", *rouge.KINDS, "loss", "loss_tokens"),
     *("seconds", "encode_seconds", "repeated_1grams", "repeated_2grams", "repeated_3grams"),
     *("repeated_sentences", "new_1grams", "new_2grams", "new_3grams"),
-    *("attention_path", "hardware", "quick_compile", "upper_bound", "stolen_share"),
+    *("attention_path", "hardware", "quick_compile", "upper_bound", "stolen_share", "hit_limit"),
 )
 LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},

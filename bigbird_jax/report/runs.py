@@ -33,7 +33,7 @@ METRICS, TEXTS = "metrics.jsonl", ("reference", "prediction")
 KEPT_CURVES = "curves.json"
 COSTS = ("train_seconds", "compile_seconds", "peak_memory_bytes", "peak_device_memory_bytes")
 OPTIONAL_NUMBERS = (
-    *("loss", "loss_tokens", "encode_seconds", "article_words", "article_tokens"),
+    *("hit_limit", "loss", "loss_tokens", "encode_seconds", "article_words", "article_tokens"),
     *("input_tokens", "output_tokens", "new_1grams", "new_2grams", "new_3grams"),
 )
 
@@ -109,7 +109,7 @@ def _read_run(folder: RunFolder) -> Run:
         request["inputs"] = dict(request["inputs"])
     with _damage_in(folder.path / "result.json"):
         status = str(result["status"])
-        _require_numbers(result, (), (*COSTS, "stolen_share"))
+        _require_numbers(result, (), (*COSTS, "stolen_share", "hit_limit", "text_version"))
         for timing in result.get("length_trial") or ():
             _require_numbers(timing, ("input_tokens", "encode_seconds", "decode_seconds"))
             timing["id"] = str(timing["id"])

@@ -6,8 +6,14 @@ from typing import Any
 from bigbird_jax import steal
 from bigbird_jax.config.fields import flatten
 from bigbird_jax.config.systems import UPPER_BOUND
-from bigbird_jax.report.wording import FROZEN_NOTE, busy_note
-from bigbird_jax.study.reuse import HARMLESS
+from bigbird_jax.report.wording import (
+    FROZEN_NOTE,
+    busy_note,
+    limit_note,
+    overlap_note,
+    versions_note,
+)
+from bigbird_jax.study.reuse import HARMLESS, text_version
 
 # A heading, the key in a run's results, and how to write it.
 COLUMNS = (
@@ -29,7 +35,7 @@ def format_results(results: dict[str, Any]) -> str:
     runs = results["runs"]
     rows = [["arm", "seed", *(heading for heading, _, _ in COLUMNS)], *map(_row, runs)]
     lines = align(rows)
-    notes = [f"{r['arm']}/seed_{r['seed']} failed: {r['error']}" for r in runs if r["error"]]
+    notes = [f"{_label(r)} failed: {r['error']}" for r in runs if r["error"]]
     if finished := [run for run in runs if run["status"] == "finished"]:
         notes += _caveats(finished)
     return "\n".join([*lines, "", *(textwrap.fill(note, 100) for note in notes)])
@@ -39,6 +45,10 @@ def align(rows: list[list[str]]) -> list[str]:
     """The rows as lines, with the first column to the left and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join([x[0].ljust(widths[0]), *map(str.rjust, x[1:], widths[1:])]) for x in rows]
+
+
+def _label(run: dict[str, Any]) -> str:
+    return f"{run['arm']}/seed_{run['seed']}"
 
 
 def _row(run: dict[str, Any]) -> list[str]:
@@ -65,6 +75,15 @@ def _caveats(runs: list[dict[str, Any]]) -> list[str]:
             "Do not compare across these groups, which were scored on different papers: "
             + " | ".join(", ".join(dict.fromkeys(arms)) for arms in groups.values())
         )
+    versions: dict[int, list[str]] = {}
+    for run in runs:
+        versions.setdefault(text_version(run), []).append(_label(run))
+    if len(versions) > 1:
+        notes.append(versions_note(versions))
+    if seen := max(run.get("scored_in_training") or 0 for run in runs):
+        notes.append(overlap_note(seen))
+    if cut := {_label(run): run for run in runs if run.get("hit_limit")}:
+        notes.append(limit_note(cut))
     if papers < FEW_PAPERS or seeds < FEW_SEEDS:
         notes.append(
             f"So small a run cannot rank the arms: with {papers} papers and {seeds} "
@@ -72,10 +91,10 @@ def _caveats(runs: list[dict[str, Any]]) -> list[str]:
         )
     if any(run["config"]["quick_compile"] for run in runs):
         notes.append("The times say nothing of the arms' speed, since quick_compile is on.")
-    shares = {f"{run['arm']}/seed_{run['seed']}": run.get("stolen_share") or 0 for run in runs}
+    shares = {_label(run): run.get("stolen_share") or 0 for run in runs}
     if busy := {label: x for label, x in shares.items() if steal.is_busy(x)}:
         notes.append(busy_note(busy))
-    if old := [f"{run['arm']}/seed_{run['seed']}" for run in runs if run["from_other_code"]]:
+    if old := [_label(run) for run in runs if run["from_other_code"]]:
         notes.append(f"Made, wholly or in part, by code that has since changed: {', '.join(old)}.")
     if any(
         x["system"] == "bertsum" and x["bertsum"]["freeze"] for x in (r["config"] for r in runs)

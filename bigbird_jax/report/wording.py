@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from bigbird_jax import steal
 from bigbird_jax.report.inference import Estimate
@@ -47,6 +48,29 @@ def listed(items: Iterable[str], joint: str = "and") -> str:
     """Such as "a, b and c"."""
     *others, last = items
     return f"{', '.join(others)} {joint} {last}" if others else last
+
+
+def overlap_note(count: int) -> str:
+    """The warning for so many scored papers that the models could learn from."""
+    return (
+        f"{count:,} of the scored papers are also in the training set, which flatters the scores "
+        "of any trained model."
+    )
+
+
+def limit_note(results: Mapping[str, Mapping[str, Any]]) -> str:
+    """How many of each run's summaries were cut, from its result, by label."""
+    each = listed(f"{k} ({x['hit_limit']} of {x['num_examples']})" for k, x in results.items())
+    return f"Summaries that hit the limit decode.max_length, and were scored as cut: {each}."
+
+
+def versions_note(labels_by_version: Mapping[int, Iterable[str]]) -> str:
+    """The warning for runs that read and split their text differently."""
+    each = "; ".join(f"version {k} for {listed(x)}" for k, x in sorted(labels_by_version.items()))
+    return (
+        f"Scores under different versions of the text handling do not compare: {each}. To score a "
+        "run again with the same weights, delete its result.json and run the grid."
+    )
 
 
 def busy_note(stolen_shares: Mapping[str, float]) -> str:

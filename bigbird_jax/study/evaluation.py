@@ -6,12 +6,12 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from bigbird_jax.config.systems import is_upper_bound
+from bigbird_jax.config.systems import hit_limit, is_upper_bound
 from bigbird_jax.data.documents import Document
 from bigbird_jax.data.first_stage import staged
 from bigbird_jax.study.run_folder import RunFolder
 from bigbird_jax.systems.base import RunContext, System
-from bigbird_jax.text import rouge
+from bigbird_jax.text import TEXT_VERSION, rouge
 from bigbird_jax.text.redundancy import against_article
 
 
@@ -40,18 +40,23 @@ def _line(system: System, context: RunContext, document: Document) -> dict[str, 
         given = staged(document, config, context.seed)
         summary = system.summarize(given.article)
     loss = system.loss(given)
+    references = [document.summary, *document.other_summaries]
+    best, scores = rouge.best_rouge(references, summary.text)
     return {
         "id": document.id,
         "reference": document.summary,
+        **({"references": references, "best_reference": best} if references[1:] else {}),
         "prediction": summary.text,
+        "hit_limit": hit_limit(config, summary.details.get("output_tokens", 0)),
         "upper_bound": is_upper_bound(config.system, config.extract.method),
+        "text_version": TEXT_VERSION,
         "seconds": span.seconds,
         "process": context.hosts.rank,
         **summary.details,
         **against_article(document.article, summary.text),
         "loss": None if loss is None else loss.nats / loss.tokens,
         "loss_tokens": None if loss is None else loss.tokens,
-        **rouge.rouge(document.summary, summary.text),
+        **scores,
     }
 
 
@@ -74,6 +79,7 @@ def aggregate(predictions: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {
         "num_examples": len(predictions),
         **{name: statistics.fmean(column(name)) for name in rouge.NAMES},
+        "hit_limit": None if predictions[0]["hit_limit"] is None else sum(column("hit_limit")),
         "eval_loss": loss,
         "perplexity": perplexity,
         "seconds_per_summary": statistics.fmean(column("seconds")),

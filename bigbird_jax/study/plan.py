@@ -23,6 +23,7 @@ from bigbird_jax.study import reuse
 from bigbird_jax.study.run_folder import RunFolder
 from bigbird_jax.systems.rivals import card_for, find_checkpoint
 from bigbird_jax.text import rouge
+from bigbird_jax.text.spelling import MARK, MUCH_UNSPELLED
 
 T = TypeVar("T")
 
@@ -60,6 +61,11 @@ def plan(
                 f"Warning: ROUGE sees only a-z and 0-9, and cannot read {unreadable} references."
                 + " The oracle and BertSum's labels count words as it does." * by_rouge
             ]
+        if seen := corpus.count_in_training(scored()):
+            notes += [
+                f"Warning: {seen} of the scored {config.eval.split} papers are also in the "
+                "training set, which flatters any trained model."
+            ]
         inputs = {"scored documents": digest(scored()), "training documents": corpus.train_digest}
         if ranking_of(config) == "tfidf":
             inputs["titles"] = corpus.titles_digest
@@ -74,13 +80,22 @@ def plan(
                     f"Warning: model.architecture is unused: {config.model.init} has its own."
                 ]
         folders = [RunFolder(workdir, arm, seed) for seed in study.seeds]
-        runs += [reuse.Run(f, config, shared_config(study), inputs, corpus.path) for f in folders]
+        shared = shared_config(study)
+        runs += [reuse.Run(f, config, shared, inputs, corpus.path, seen) for f in folders]
     if on_code_change is not None:
         reuse.check(runs, on_code_change)
+        if on_code_change == "reuse":
+            notes += [note for run in runs for note in reuse.reread_notes(run)]
 
     for run in {run.config: run for run in runs if run.folder.arm in models}.values():
         corpus = staged_corpus(Corpus(run.corpus), run.config, run.folder.seed)
         card = card_for(run.config, corpus, pretrained[run.folder.arm])
+        articles = (x.article for x in Corpus(run.corpus).scored(run.config.eval))
+        if garbled := sum(card.tokenizer.unspelled_share(x) >= MUCH_UNSPELLED for x in articles):
+            notes += [
+                f"Warning: the tokenizer of {run.config.model.init} cannot spell much of "
+                f"{garbled} of the scored articles, and reads {MARK} in its place."
+            ]
         # BertSum tokenizes sentence by sentence, as it goes.
         system = run.config.system
         if system == "transformer" or (run.config.train.steps and system != "bertsum"):

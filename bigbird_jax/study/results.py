@@ -10,7 +10,7 @@ from typing import Any
 
 from bigbird_jax import files
 from bigbird_jax.config import StudyConfig
-from bigbird_jax.study.reuse import is_from_other_code
+from bigbird_jax.study.reuse import is_from_other_code, text_version
 from bigbird_jax.study.run_folder import FORMAT_VERSION, RunFolder, stored_runs
 from bigbird_jax.text import rouge
 
@@ -21,6 +21,7 @@ COLUMNS = (
     *("train_seconds", "data_seconds", "compile_seconds", "seconds_per_summary"),
     *("peak_memory_bytes", "peak_device_memory_bytes", "from_other_code", "error"),
     *("upper_bound", "head_parameters", "stolen_share"),
+    *("hit_limit", "text_version", "scored_in_training"),
 )
 
 
@@ -39,6 +40,8 @@ def _row(folder: RunFolder) -> dict[str, Any]:
     row, request = {**dict.fromkeys(COLUMNS), **folder.result()}, folder.read("run.json")
     if request is not None and row["status"] == "finished":
         row["from_other_code"] = is_from_other_code(request)
+        row["text_version"] = text_version(row)
+        row["scored_in_training"] = request.get("scored_in_training")
     return {**row, "config": request and request["config"], "inputs": request and request["inputs"]}
 
 

@@ -13,6 +13,7 @@ from bigbird_jax.config.systems import reads
 from bigbird_jax.errors import UserError
 from bigbird_jax.study.fingerprint import fingerprint
 from bigbird_jax.study.run_folder import RunFolder, stored_runs
+from bigbird_jax.text import TEXT_VERSION
 
 # These change when a run reports and saves, or where things lie, and never what it computes.
 HARMLESS = (
@@ -27,7 +28,12 @@ SCORING = (
 )
 
 # Where a fingerprint is unchanged, it does not matter how these settings name the same thing.
-STANDS_FOR = {"training documents": ("data.source",), "pretrained files": ("model.init",)}
+STANDS_FOR = {
+    "training documents": ("data.source", "data.summary_list", "data.encoding"),
+    "pretrained files": ("model.init",),
+}
+
+CORPUS_FINGERPRINTS = ("training documents", "titles")
 
 OnCodeChange = Literal["refuse", "reuse", "rerun"]
 
@@ -43,6 +49,8 @@ class Run:
     inputs: dict[str, Any]
     """What else its numbers depend on, such as fingerprints of the documents."""
     corpus: Path
+    scored_in_training: int = 0
+    """How many of the scored documents are also in the training split."""
 
 
 def check(runs: Sequence[Run], on_code_change: OnCodeChange) -> None:
@@ -59,7 +67,7 @@ def check(runs: Sequence[Run], on_code_change: OnCodeChange) -> None:
     for folder, other in stored.items():
         if other is not None:
             config, old = run_config(other["config"]), run_config(other["shared"])
-            old_inputs = _shared_inputs(config, old, other["inputs"])
+            old_inputs = _shared_inputs(config, old, _as_read_today(other, shared, inputs))
             _scores_change(folder, config.system, (old, old_inputs), (shared, inputs))
 
 
@@ -73,11 +81,45 @@ def _shared_inputs(config: RunConfig, shared: RunConfig, inputs: dict[str, Any])
     }
 
 
+def text_version(record: dict[str, Any]) -> int:
+    """The version of the text handling that wrote a run.json, a result.json or a prediction."""
+    return int(record.get("text_version") or 1)
+
+
+def reread_notes(run: Run) -> list[str]:
+    """A warning if the run's folder holds work on the documents as they were read earlier."""
+    stored = _stored(run.folder)
+    if stored is None or _as_read_today(stored, run.config, run.inputs) == stored["inputs"]:
+        return []
+    return [
+        f"Warning: the documents of {run.config.data.source} are not those that the stored runs "
+        "read. That is put down to the newer text handling, but an edit to the files would look "
+        "the same. Pass --rerun to train on them as they are now."
+    ]
+
+
+def _as_read_today(
+    stored: dict[str, Any], config: RunConfig, inputs: dict[str, Any]
+) -> dict[str, Any]:
+    """The stored fingerprints. Newer text handling may read other documents in the same files."""
+    is_same_source = stored["config"]["data"]["source"] == config.data.source
+    if text_version(stored) == TEXT_VERSION or not is_same_source:
+        return dict(stored["inputs"])
+    return stored["inputs"] | {k: x for k, x in inputs.items() if k in CORPUS_FINGERPRINTS}
+
+
+def _would_mix_versions(folder: RunFolder) -> bool:
+    """Whether going on would average summaries scored under two versions of the text handling."""
+    so_far = [] if folder.is_finished() else folder.recover_predictions()
+    return any(text_version(line) != TEXT_VERSION for line in so_far)
+
+
 def _is_outdated(run: Run, stored: dict[str, Any]) -> bool:
     # A run from before the trial of lengths is not summarized again for the sake of one.
     own = flatten(dataclasses.asdict(run.config))
     trial = {name: x for name, x in own.items() if name.startswith("eval.timing_")}
-    old = run_config(trial | flatten(stored["config"])), stored["inputs"]
+    inputs = _as_read_today(stored, run.config, run.inputs)
+    old = run_config(trial | flatten(stored["config"])), inputs
     return _scores_change(run.folder, run.config.system, old, (run.config, run.inputs))
 
 
@@ -107,13 +149,14 @@ def settle(run: Run, on_code_change: OnCodeChange) -> None:
         folder.set_aside(training_too=True)
     elif stored:
         provenance["reused_code"] = stored["reused_code"] or is_edited
-        if _is_outdated(run, stored):
+        if _is_outdated(run, stored) or _would_mix_versions(folder):
             folder.set_aside()
     if not folder.has_work():
         # What a failed start left behind may stem from other settings.
         (folder.path / "model.json").unlink(missing_ok=True)
         shutil.rmtree(folder.events, ignore_errors=True)
     request = {"arm": folder.arm, "seed": folder.seed, "inputs": run.inputs, **provenance}
+    request |= {"text_version": TEXT_VERSION, "scored_in_training": run.scored_in_training}
     settings = {"config": dataclasses.asdict(run.config), "shared": dataclasses.asdict(run.shared)}
     folder.write("run.json", request | settings)
 

@@ -29,7 +29,7 @@ from bigbird_jax.systems.base import RunContext, System
 from bigbird_jax.systems.lead import Lead
 from bigbird_jax.systems.rivals import RIVALS, RivalSystem
 from bigbird_jax.systems.transformer import TransformerSystem
-from bigbird_jax.text import rouge
+from bigbird_jax.text import TEXT_VERSION, rouge
 from bigbird_jax.timing import Clock
 from bigbird_jax.training.sharding import layout_for
 
@@ -72,6 +72,7 @@ def execute(folder: RunFolder, config: RunConfig, corpus: Corpus, hosts: Hosts =
         result = {
             **identity,
             "status": "finished",
+            "text_version": TEXT_VERSION,
             "split": config.eval.split,
             **evaluation.aggregate(predictions),
             "steps": fitted.steps,

@@ -12,7 +12,7 @@ from bigbird_jax.config import Architecture, DecodeConfig, RunConfig
 from bigbird_jax.data.batches import bucket, padded
 from bigbird_jax.data.documents import Document
 from bigbird_jax.data.tokens import Example
-from bigbird_jax.decoding.constraints import Marks
+from bigbird_jax.decoding.constraints import Marks, for_article
 from bigbird_jax.decoding.search import search
 from bigbird_jax.models.dmca import DmcaSpec, Keys, Sequences
 from bigbird_jax.models.spec import Params
@@ -29,7 +29,9 @@ class Dmca(Rival):
     def __init__(self, card: ModelCard, config: RunConfig, seed: int, clock: Clock) -> None:
         super().__init__(card, config, seed, clock)
         count = config.eval.timing_tokens
-        fixed = dataclasses.replace(config.decode, min_length=count, max_length=count)
+        fixed = dataclasses.replace(
+            config.decode, min_length=count, max_length=count, pad_short=True
+        )
         self._keys = clock.compiled(lambda params, *ids: self.spec.bind(params)(*ids)[1])
         self._searches = [
             clock.compiled(functools.partial(self._best_tokens, x)) for x in (config.decode, fixed)
@@ -87,7 +89,8 @@ class Dmca(Rival):
     ) -> Array:
         model, tokenizer = self.spec.bind(params), self.card.tokenizer
         step, cache = model.start_decoding(keys, used, decode.beams, decode.max_length)
-        return search(step, cache, 1, Marks(tokenizer.start_id, tokenizer.end_id), decode)
+        marks = Marks(tokenizer.start_id, tokenizer.end_id)
+        return search(step, cache, 1, marks, for_article(decode, used))
 
     def _summed_loss(self, params: Params, batch: Sequences) -> Array:
         model = self.spec.bind(params)

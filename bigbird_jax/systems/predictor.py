@@ -16,7 +16,7 @@ from bigbird_jax.config import Architecture, DecodeConfig, RunConfig
 from bigbird_jax.data.batches import Batch, make_batch
 from bigbird_jax.data.documents import Document
 from bigbird_jax.data.tokens import Example, tokenize
-from bigbird_jax.decoding.constraints import Marks
+from bigbird_jax.decoding.constraints import Marks, for_article
 from bigbird_jax.decoding.search import search
 from bigbird_jax.errors import TrainingDiverged, UserError
 from bigbird_jax.models.transformer import ModelSpec, Params
@@ -102,7 +102,9 @@ class Predictor:
         self._encode = clock.compiled(self._memory_and_picks)
         self._search = clock.compiled(functools.partial(self._best_tokens, config.decode))
         count = config.eval.timing_tokens
-        fixed = dataclasses.replace(config.decode, min_length=count, max_length=count)
+        fixed = dataclasses.replace(
+            config.decode, min_length=count, max_length=count, pad_short=True
+        )
         self._search_fixed = clock.compiled(functools.partial(self._best_tokens, fixed))
         self._score = clock.compiled(self._summed_loss)
         self._last_encoded: tuple[bytes, Array] | None = None
@@ -207,7 +209,7 @@ class Predictor:
             memory, mask, decode.beams, decode.max_length
         )
         marks = Marks(tokenizer.start_id, tokenizer.end_id, self.card.first_token)
-        return search(step, cache, len(mask), marks, decode)
+        return search(step, cache, len(mask), marks, for_article(decode, mask.sum(1).min()))
 
     def _summed_loss(self, params: Params, memory: Array, batch: Batch) -> Array:
         logits, _ = self.spec.bind(params).decode(memory, batch.source_mask_BxS, batch.previous_BxT)

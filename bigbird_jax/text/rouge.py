@@ -1,6 +1,7 @@
 """ROUGE as the summarization literature reports it: stemmed, and Lsum over sentences."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from bigbird_jax.text.sentences import split_sentences
@@ -16,6 +17,15 @@ def rouge(reference: str, prediction: str) -> dict[str, float]:
     )
     values = [x for k in KINDS for x in (scores[k].fmeasure, scores[k].precision, scores[k].recall)]
     return {name: 100.0 * value for name, value in zip(NAMES, values, strict=True)}
+
+
+def best_rouge(references: Sequence[str], prediction: str) -> tuple[int, dict[str, float]]:
+    """The place of the reference with the highest ROUGE-1, and all scores against it.
+
+    This is how SciTLDR scores a summary that has several references (Cachola et al. 2020).
+    """
+    scores = (rouge(reference, prediction) for reference in references)
+    return max(enumerate(scores), key=lambda each: each[1]["rouge1"])
 
 
 def stems(text: str) -> list[str]:

@@ -1,63 +1,77 @@
 """The one sentence splitter, for ROUGE-Lsum and for every extractive system."""
 
+import functools
 import re
 
-# Both corpora that are lower-cased with spaces around punctuation, and ordinary prose, must split.
-_BOUNDARY = re.compile(r"[\r\n]+|(?<=[.!?])\s+")
-# A line that stops in mid-sentence, where the next goes on in lower case, is no heading.
-_WRAPPED = re.compile(r"(?<![.!?\s]) ?\n(?=[a-z])")
-_ABBREVIATION = re.compile(
-    r"(?:^|[\s(\[])(?:e\.g|i\.e|al|cf|vs|viz|figs?|eqs?|sec|approx|resp|dr|mrs?|prof|[a-z])\.$",
-    re.IGNORECASE,
+import nupunkt.models
+
+from bigbird_jax.text.wrapping import is_complete, unwrap
+
+# Those of papers. The splitter's own were learned from law, and include "cancer" and "divide".
+ABBREVIATIONS = (
+    "al approx ca cf ch chap co corp dept dr ed eds eq eqn eqs etc fig figs inc jr ltd mr mrs "
+    "no nos pp prof ref refs resp sec sect sp spp st subsp suppl tab univ viz vol vs wt"
 )
 SHORTEST_CANDIDATE_WORDS = 5
-# A text with no line breaks, as from a PDF, still needs paragraphs to rank.
+# A text with no line breaks still needs paragraphs to rank.
 LONGEST_PARAGRAPH_WORDS = 300
 
 
 def split_sentences(text: str) -> list[str]:
-    """A sentence ends at a line's end, and at . ! or ? before a space unless it is an abbreviation.
+    """The sentences of each paragraph, however it is wrapped. A heading is a sentence of its own.
 
-    The next word's case does not matter: T5 starts its sentences in lower case, and would
-    otherwise be scored on other terms than its references.
+    A sentence may start in lower case, as T5's do and as those of lower-cased corpora do.
     """
-    sentences, start, text = [], 0, _WRAPPED.sub(" ", text)
-    for boundary in _BOUNDARY.finditer(text):
-        # No abbreviation is longer than this, and the limit keeps the search linear.
-        tail = text[max(start, boundary.start() - 12) : boundary.start()]
-        if {"\n", "\r"} & set(boundary[0]) or not _ABBREVIATION.search(tail):
-            sentences.append(text[start : boundary.start()])
-            start = boundary.end()
-    return [s.strip() for s in [*sentences, text[start:]] if s.strip()]
+    return [sentence for line in unwrap(text).splitlines() for sentence in _sentences_of(line)]
 
 
 def lead(text: str, count: int) -> str:
     """The first sentences, one to a line. Headings, which have no full stop, are passed over."""
     sentences = split_sentences(text)
-    return "\n".join((list(filter(_is_complete, sentences)) or sentences)[:count])
+    return "\n".join((list(filter(is_complete, sentences)) or sentences)[:count])
+
+
+def whole_sentences(text: str) -> str:
+    """The text without an unfinished last sentence, unless it has no other."""
+    *before, last = split_sentences(text) or [""]
+    # A cut may fall just after an abbreviation, and only what follows would show that.
+    if not before or len(_sentences_of(f"{last} Word")) > 1:
+        return text
+    ends = [character.end() for character in re.finditer(r"\S", text)]
+    return text[: ends[len("".join("".join(before).split())) - 1]]
 
 
 def candidates(text: str) -> list[str]:
     """The sentences that an extractive summary may take: no headings, and no scraps."""
     sentences = split_sentences(text)
     long_enough = (s for s in sentences if len(s.split()) >= SHORTEST_CANDIDATE_WORDS)
-    return list(filter(_is_complete, long_enough)) or sentences
+    return list(filter(is_complete, long_enough)) or sentences
 
 
 def split_paragraphs(text: str) -> list[str]:
     """A paragraph ends with a line that ends a sentence, so a heading stays with what follows."""
     paragraphs, current, size = [], "", 0
-    for line in _WRAPPED.sub(" ", text).splitlines():
-        sentences = split_sentences(line)
+    for line in unwrap(text).splitlines():
+        sentences = _sentences_of(line)
         for number, sentence in enumerate(sentences, 1):
             ends_line = number == len(sentences)
             current += sentence + ("\n" if ends_line else " ")
             size += len(sentence.split())
-            if (ends_line and _is_complete(sentence)) or size >= LONGEST_PARAGRAPH_WORDS:
+            if (ends_line and is_complete(sentence)) or size >= LONGEST_PARAGRAPH_WORDS:
                 paragraphs.append(current.strip())
                 current, size = "", 0
     return paragraphs + [current.strip()] * bool(current)
 
 
-def _is_complete(sentence: str) -> bool:
-    return sentence.rstrip("\"')]”’").endswith((".", "!", "?"))  # noqa: RUF001
+def _sentences_of(line: str) -> list[str]:
+    return [sentence.strip() for sentence in _splitter().tokenize(line) if sentence.strip()]
+
+
+@functools.cache
+def _splitter() -> nupunkt.PunktSentenceTokenizer:
+    """Punkt (Kiss and Strunk 2006), with the abbreviations of papers and those such as "U.S."."""
+    splitter = nupunkt.models.load_default_model()
+    dotted = {x for x in splitter.abbreviations if re.fullmatch(r"[a-z]{1,2}(\.[a-z])+", x)}
+    splitter.parameters.abbrev_types = dotted | set(ABBREVIATIONS.split())
+    splitter.parameters.collocations = set()
+    return splitter

@@ -10,8 +10,11 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from bigbird_jax.errors import UserError
+from bigbird_jax.text.spelling import MARK, Speller
 
 PAD, END = "<pad>", "</s>"
+UNKNOWN = ("<unk>", "[UNK]")
+PEGASUS_LINE_BREAK = "<n>"
 
 
 def read_backend(path: Path) -> tokenizers.Tokenizer:
@@ -45,8 +48,13 @@ class Tokenizer:
         self.end_id: int = end
         self.begin_ids: list[int] = [i for i in backend.encode("").ids if i != end]
         """What every text begins with: BART's <s>, and for most models nothing."""
-        special = [t.content for t in backend.get_added_tokens_decoder().values() if t.special]
-        self._special = re.compile("|".join(map(re.escape, sorted({PAD, END, *special}))))
+        special = {i: t.content for i, t in backend.get_added_tokens_decoder().items() if t.special}
+        self._special = re.compile("|".join(map(re.escape, sorted({PAD, END, *special.values()}))))
+        self._unknown = {i: x for x in UNKNOWN if (i := backend.token_to_id(x)) is not None}
+        self._line_break_id = backend.token_to_id(PEGASUS_LINE_BREAK)
+        self._silent_ids = special.keys() - self._unknown.keys() - {self._line_break_id}
+        # A tokenizer of bytes knows every character, even Egyptian hieroglyphs.
+        self._speller = None if self._knows("\U00013000") else Speller(self._knows)
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> Self:
@@ -84,21 +92,44 @@ class Tokenizer:
         return self._backend.to_str()
 
     def encode(self, text: str) -> list[int]:
-        """The text's ids, with no end token. A special token's name in the text stays text."""
+        """The text's ids, with no end token. A special token's name in the text stays text.
+
+        Characters that the tokenizer lacks are spelled out, or else marked.
+        """
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
         """`encode` for each text, on all cores."""
-        pieces = [self._cut_inside_special_tokens(text) for text in texts]
+        pieces = [self._cut_inside_special_tokens(self._spell(text)[0]) for text in texts]
         flat = [piece for each in pieces for piece in each]
         encoded = iter(self._backend.encode_batch_fast(flat, add_special_tokens=False))
         return [[i for _ in each for i in next(encoded).ids] for each in pieces]
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of the ids, without special tokens."""
-        text = self._backend.decode(list(ids), skip_special_tokens=True)
-        is_pegasus = self._backend.token_to_id("<n>") is not None
-        return text.replace("<n>", "\n") if is_pegasus else text
+        """The text of the ids, without special tokens. The unknown token leaves a mark."""
+        shown = [i for i in ids if i not in self._silent_ids]
+        text = self._backend.decode(shown, skip_special_tokens=False)
+        for i in self._unknown.keys() & shown:
+            text = text.replace(self._unknown[i], MARK)
+        if self._line_break_id is not None:
+            text = re.sub(f" ?{PEGASUS_LINE_BREAK} ?", "\n", text)
+        return text
+
+    def unspelled_share(self, text: str) -> float:
+        """The share of the text's characters that the tokenizer lacks and has no spelling for."""
+        return self._spell(text)[1] / max(len(text), 1)
+
+    def _spell(self, text: str) -> tuple[str, int]:
+        if self._speller is None:
+            return text, 0
+        lines = [text] if self._line_break_id is None else text.split(PEGASUS_LINE_BREAK)
+        spelled, counts = zip(*map(self._speller.spell, lines), strict=True)
+        return PEGASUS_LINE_BREAK.join(spelled), sum(counts)
+
+    def _knows(self, character: str) -> bool:
+        # WordPiece may know a character at the start of a word, and not inside one.
+        ids = self._backend.encode(f"{character} e{character}", add_special_tokens=False).ids
+        return self._unknown.keys().isdisjoint(ids)
 
     def _cut_inside_special_tokens(self, text: str) -> list[str]:
         cuts = [0, *(match.start() + 1 for match in self._special.finditer(text)), len(text)]

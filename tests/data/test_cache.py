@@ -4,7 +4,8 @@ import pytest
 
 from bigbird_jax.config import DataConfig
 from bigbird_jax.data import tokens
-from bigbird_jax.data.corpus import load_corpus
+from bigbird_jax.data.corpus import digest, load_corpus
+from bigbird_jax.data.documents import Document
 from bigbird_jax.errors import UserError
 from bigbird_jax.text.tokenizer import Tokenizer
 from tests.study.cases import json_lines, records, small_tokenizer, write_corpus
@@ -55,7 +56,9 @@ def test_the_cache_notices_a_shard_that_moves_between_splits(load, tmp_path):
 
 
 def test_a_failed_or_damaged_entry_is_built_again(load, tmp_path):
-    (tmp_path / "bad.jsonl").write_text(json_lines(records(3)) + "{")
+    (tmp_path / "bad.jsonl").write_text(
+        "[" + ",".join(json_lines(records(3)).splitlines(True)) + "{"
+    )
     with pytest.raises(UserError, match="line 4"):
         load("bad.jsonl")
     assert [path.name for path in (tmp_path / "cache").iterdir()] == [".documents.lock"]
@@ -85,6 +88,18 @@ def test_skipped_documents_are_reported_from_the_cache_too(load, tmp_path):
         file.write('{"article": " ", "abstract": null}')
     for _ in range(2):
         assert any("Skipped 1 in test" in note and "line 5" in note for note in load().notes)
+
+
+def test_papers_in_both_splits_are_counted_however_they_are_cased(load, tmp_path):
+    copies = [row | {"article": row["article"].upper()} for row in records(2, "train")]
+    (tmp_path / "corpus/test.jsonl").write_text(json_lines(copies + records(3, "test")))
+    corpus = load()
+    assert corpus.count_in_training(corpus.splits["test"]) == 2
+    assert corpus.count_in_training(corpus.splits["validation"]) == 0
+
+
+def test_the_fingerprint_of_documents_is_the_one_that_stored_runs_hold():
+    assert digest([Document("a", "Caf\u00e9.", "b", "title")]) == "58d86949644bd5cb"
 
 
 def test_reading_does_not_hold_the_corpus_in_memory(load, tmp_path):

@@ -4,6 +4,7 @@ import PIL.Image
 import pytest
 
 from experiments import inspect_data
+from tests.data.test_text import ascii_tokenizer
 from tests.study.cases import json_lines, small_tokenizer
 
 LONG = "one two three four five six seven eight nine"
@@ -56,6 +57,16 @@ def test_a_lone_file_is_the_split_all_and_length_may_be_in_tokens(inspect, tmp_p
     (tmp_path / "tokenizer.json").write_text(small_tokenizer().to_json())
     out, _ = inspect("train.jsonl", "--json", "--length", 4, "--tokenizer", tmp_path)
     assert {k: v["cut_off_share"] for k, v in json.loads(out)["splits"].items()} == {"all": 1}
+
+
+def test_what_the_tokenizer_cannot_spell_is_counted(inspect, tmp_path):
+    (tmp_path / "tokenizer.json").write_text(ascii_tokenizer().to_str())
+    rows = [{"article": x, "abstract": "b"} for x in ("a \u732b\u732b", "\u03b2 <4")]
+    (tmp_path / "a.jsonl").write_text(json_lines(rows))
+    out, error = inspect("a.jsonl", "--json", "--tokenizer", tmp_path)
+    facts = json.loads(out)["splits"]["all"]
+    assert (facts["unspelled_share"], facts["unspelled_articles"]) == (0.25, 1)
+    assert "cannot spell" in error
 
 
 def test_the_table_and_the_plot_cope_with_an_empty_split(inspect, tmp_path):

@@ -1,19 +1,27 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
+import tarfile
 import zipfile
 
+import numpy as np
+import openpyxl
 import pyarrow
+import pyarrow.ipc
 import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from xopen import xopen
 
 from bigbird_jax.config import DataConfig
 from bigbird_jax.data.documents import Document, Skipped
+from bigbird_jax.data.formats.streams import PIECE, RECORD_LIMIT
+from bigbird_jax.data.records import field_text
 from bigbird_jax.data.sources import open_source
-from bigbird_jax.data.text_file import RECORD_LIMIT
 from bigbird_jax.errors import UserError
 from tests.study.cases import json_lines
 
@@ -22,6 +30,7 @@ ROWS = [
     {"id": "7", "article": "Five " * 200_000 + "six.", "abstract": "Two."},
 ]
 WANTED = [Document(*row.values()) for row in ROWS]
+GOOD_RECORD = '{"article": "a", "abstract": "b"}'
 JSONL = json_lines(ROWS)
 
 
@@ -37,6 +46,54 @@ def parquet(rows=ROWS):
     file = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file, compression="zstd")
     return file.getvalue()
+
+
+def workbook(rows, *, title=()):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    sheet = book.create_sheet("papers")
+    for cells in (title, list(rows[0]), *(list(row.values()) for row in rows)):
+        sheet.append(cells)
+    book.save(file)
+    return file.getvalue()
+
+
+def arrow(rows):
+    file, columns = io.BytesIO(), pyarrow.Table.from_pylist(rows)
+    with pyarrow.ipc.new_stream(file, columns.schema) as writer:
+        writer.write_table(columns, 2)
+    return file.getvalue()
+
+
+def zstd(data):
+    file = io.BytesIO()
+    with xopen(file, "wb", format="zst", threads=0) as stream:
+        stream.write(data)
+    return file.getvalue()
+
+
+def zipped(files):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, contents in files.items():
+            archive.writestr(name, contents)
+    return file.getvalue()
+
+
+def tarred(files):
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode="w") as archive:
+        for name, contents in files.items():
+            member = tarfile.TarInfo(f"./{name}")
+            member.size = len(data := contents.encode() if isinstance(contents, str) else contents)
+            archive.addfile(member, io.BytesIO(data))
+    return file.getvalue()
+
+
+def write_folder(folder, files):
+    for name, contents in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
+    return folder
 
 
 def read(path, contents=None, **settings):
@@ -96,10 +153,184 @@ def test_any_texts_survive_any_format_in_pieces_of_any_size(tmp_path_factory, ro
     rows = [{name: row[name] for name in ("id", "article", "abstract")} for row in rows]
     path = tmp_path_factory.mktemp("any") / "papers"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("bigbird_jax.data.text_file.PIECE", 3)
-        patch.setattr("bigbird_jax.data.text_file.TextFile.read.__defaults__", (3,))
+        patch.setattr("bigbird_jax.data.formats.streams.PIECE", 3)
         for text in (json_lines(rows), json.dumps(rows), table(rows), table(rows, delimiter=";")):
             assert read(path, text) == [Document(*row.values()) for row in rows]
+
+
+def as_files(rows):
+    """One corpus in each format that is a single file."""
+    lines, names = json_lines(rows).encode(), list(rows[0])
+    return {
+        "a.jsonl.zst": zstd(lines),
+        "a.jsonl.bz2": bz2.compress(lines),
+        "a.csv.xz": lzma.compress(table(rows).encode(), preset=0),
+        "a.xlsx": workbook(rows, title=["My papers"]),
+        "a.parquet": parquet(rows),
+        "a.arrow": arrow(rows),
+        "a.zip": zipped({"papers.csv": table(rows), "README.txt": "Mine."}),
+        "b.zip": zipped({"papers.xlsx": workbook(rows)}),
+        "a.tar.zst": zstd(tarred({"corpus/papers.jsonl.gz": gzip.compress(lines)})),
+        "index.json": json.dumps(dict(enumerate(rows))),
+        "columns.json": json.dumps({k: dict(enumerate(x[k] for x in rows)) for k in names}),
+        "split.json": json.dumps(
+            {"columns": names, "index": [], "data": [list(x.values()) for x in rows]}
+        ),
+        "table.json": json.dumps({"schema": {"fields": [{"name": "id"}]}, "data": rows}),
+    }
+
+
+def as_folders(rows):
+    """One corpus in each layout of a folder, as its test split."""
+    texts = {"articles": "article", "summaries": "abstract"}
+    return [
+        {f"test/{row['id']}.json": json.dumps(row) for row in rows},
+        {f"test/{k}/{row['id']}.txt": row[x] for row in rows for k, x in texts.items()},
+        {f"{k}/test/{row['id']}.txt": row[x] for row in rows for k, x in texts.items()},
+        {
+            "dataset_dict.json": '{"splits": ["test"]}',
+            "test/data-00000-of-00001.arrow": arrow(rows),
+            "test/cache-1f.arrow": arrow(rows[:1]),
+            "test/dataset_info.json": "{}",
+            "test/state.json": "{}",
+        },
+    ]
+
+
+@settings(max_examples=15)
+@given(st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=4))
+def test_one_corpus_reads_back_the_same_from_every_format_and_layout(tmp_path_factory, pairs):
+    rows = [
+        {"id": id_, "article": article, "abstract": summary}
+        for id_, (article, summary) in zip(("jones", "kim", "ng", "smith"), pairs, strict=False)
+    ]
+    wanted, folder = [Document(*row.values()) for row in rows], tmp_path_factory.mktemp("each")
+    for name, contents in as_files(rows).items():
+        assert read(folder / name, contents) == wanted, name
+    for number, files in enumerate(as_folders(rows)):
+        assert read(write_folder(folder / str(number), files)) == {"test": wanted}
+        assert read(folder / "c.zip", zipped(files)) == {"test": wanted}
+        assert read(folder / "c.tgz", gzip.compress(tarred(files))) == {"test": wanted}
+
+
+def notes_of(path, contents, **settings):
+    path.write_bytes(contents.encode() if isinstance(contents, str) else contents)
+    source = open_source(DataConfig(str(path), **settings))
+    return list(source.splits["all"]()), " ".join(source.notes)
+
+
+def test_a_list_of_summaries_is_sentences_or_references_and_unset_gets_a_note(tmp_path):
+    path, text = tmp_path / "a.jsonl", '{"article": "a", "summary": ["One.", "", "Two."]}'
+    for setting in ("", "sentences"):
+        (document,), notes = notes_of(path, text, summary_list=setting)
+        assert (document.summary.split(), document.other_summaries) == (["One.", "Two."], ())
+        assert ("data.summary_list" in notes) == (not setting)
+    (document,), notes = notes_of(path, text, summary_list="references")
+    assert (document.summary, document.other_summaries, notes) == ("One.", ("Two.",), "")
+    assert notes_of(path, '{"article": ["a", "b"], "summary": ["One."]}')[1] == ""
+
+
+@given(st.lists(st.text("ab ,'\"\\[]\u00e9").map(lambda x: f"x{x}x"), min_size=1, max_size=6))
+def test_a_list_that_python_or_numpy_printed_gives_its_items(items):
+    for printed in (str(items), str(np.array(items)), json.dumps(items)):
+        assert field_text(printed, "").split("\n") == items
+
+
+@pytest.mark.parametrize("marker", ["NaN", "N/A", "NULL", "#N/A", "None", "<NA>", "#REF!", "[]"])
+def test_a_marker_of_no_value_is_no_text(tmp_path, marker):
+    text = f"article,abstract\na,{marker}\n{marker},b\nNone ran.,NaN is a float.\n"
+    *skipped, kept = read(tmp_path / "a.csv", text)
+    assert [x.reason for x in skipped] == ["an empty article or summary"] * 2
+    assert kept == Document("all-3", "None ran.", "NaN is a float.")
+
+
+def test_lists_in_a_record_do_not_make_it_many_records(tmp_path):
+    lists = '{"article": ["a", "b"], "abstract": ["c", "d"]}'
+    assert read(tmp_path / "a.jsonl", lists) == [Document("all-1", "a\nb", "c\nd")]
+    assert "columns of 2 records" in notes_of(tmp_path / "a.json", lists)[1]
+    cited = [{"text": "Smith 2020.", "abstract": "Theirs."}]
+    paper = json.dumps({"abstract": "Ours.", "body": "The paper.", "references": cited})
+    with pytest.raises(UserError, match="article_field"):
+        read(tmp_path / "b.json", paper)
+    assert read(tmp_path / "b.json", article_field="body")[0].summary == "Ours."
+
+
+def test_booksums_fields_are_known_and_do_not_displace_the_usual_ones(tmp_path):
+    row = {"chapter": "a", "summary": '{"name": "Chapter 1"}', "summary_text": "b"}
+    first, second = read(tmp_path / "a.jsonl", json_lines([row, row | {"text": "c"}]))
+    assert (first[1:3], second[1:3]) == (("a", "b"), ("c", row["summary"]))
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "message"),
+    [
+        ("a.jsonl", "{oops}", "not JSON"),
+        ("a.jsonl", '{"article": "cut off', "not JSON"),
+        ("a.jsonl", GOOD_RECORD[:-1], "not JSON"),
+        ("a.jsonl", '{"a":' * 100_000, "too deep"),
+        ("a.jsonl", '{"article": "a"}', "no summary"),
+        ("a.jsonl", "[1]", "must be an object"),
+        ("a.csv", "d, e,f", "3 cells"),
+        ("a.csv", "d", "1 cells"),
+        ("a.csv", '"never closed,b', "not closed"),
+    ],
+    ids=range(9),
+)
+def test_one_malformed_row_is_skipped_with_its_place_and_cause(tmp_path, name, row, message):
+    first, good = ("article,abstract", "a,b") if name == "a.csv" else ("", GOOD_RECORD)
+    before, skipped, after = read(tmp_path / name, "\n".join([first, good, row, good]))
+    assert (before, after) == (Document("all-1", "a", "b"), Document("all-3", "a", "b"))
+    assert message in skipped.where
+    assert "line 3" in skipped.where
+
+
+def test_a_text_without_its_summary_is_counted(tmp_path):
+    files = {"texts/1.txt": "a", "texts/2.md": "**b**", "abstracts/2.txt": "c"}
+    paired, alone = read(write_folder(tmp_path, files))
+    assert (paired, alone.where) == (Document("2", "b", "c"), f"{tmp_path}/texts/1.txt")
+
+
+def test_a_papers_name_does_not_make_it_a_split(tmp_path):
+    names = ["a-test-of-attention", *"bcdefg"]
+    assert len(read(write_folder(tmp_path, {f"{x}.json": GOOD_RECORD for x in names}))) == 7
+
+
+def test_a_cell_that_excel_cut_off_gets_a_warning(tmp_path):
+    contents = workbook([{"article": "a" * 40_000, "abstract": "b"}])
+    assert "32,767" in notes_of(tmp_path / "a.xlsx", contents)[1]
+
+
+def test_windows_1252_is_told_far_into_a_file_and_utf_8_across_two_pieces(tmp_path):
+    for padding, encoding in ((200_000, "cp1252"), (PIECE - 18, "utf-8")):
+        text = f"article,abstract\n{'a' * padding}\u00e9,b\n"
+        (document,), notes = notes_of(tmp_path / "a.csv", text.encode(encoding))
+        assert (document.article[-2:], "Windows-1252" in notes) == ("a\u00e9", encoding == "cp1252")
+
+
+def test_what_is_unpacked_whole_is_refused_if_it_swells(tmp_path, monkeypatch):
+    monkeypatch.setattr("bigbird_jax.data.formats.streams.UNPACKED_LIMIT", 10**5)
+    filler = b"a" * 10**6
+    for name, contents in {
+        "a.tar.bz2": bz2.compress(tarred({"a.jsonl": filler})),
+        "a.xlsx": zipped({"xl/sharedStrings.xml": filler}),
+        "a.zip": zipped({"a.parquet": b"PAR1" + filler}),
+        "a.arrow.zst": zstd(b"\xff" * 4 + filler),
+    }.items():
+        with pytest.raises(UserError, match="unpacks to a size larger than the limit"):
+            read(tmp_path / name, contents)
+
+
+def test_a_huge_record_is_refused_in_any_wrapping(tmp_path):
+    rows = [{"article": "a" * (RECORD_LIMIT + 10**6), "abstract": "b"}]
+    lines = json_lines(rows).encode()
+    for name, contents in {
+        "a.jsonl.zst": zstd(lines),
+        "a.tar": tarred({"a.jsonl": lines}),
+        "b.tar": tarred({"articles/a.txt": lines[14:], "summaries/a.txt": "b"}),
+        "a.arrow": arrow(rows),
+    }.items():
+        with pytest.raises(UserError, match="larger than the limit"):
+            read(tmp_path / name, contents)
 
 
 def test_unquoted_tsv_keeps_its_quotes(tmp_path):
@@ -119,28 +350,28 @@ def test_the_config_can_name_the_fields_and_the_encoding(tmp_path):
     assert found == [Document("k", "\u0441\u043b\u043e\u0432\u043e", "b")]
 
 
-GOOD = '{"article": "a", "abstract": "b"}\n'
+GOOD = GOOD_RECORD + "\n"
 BAD = {
-    r"a.jsonl, line 3: not JSON": GOOD * 2 + "{oops}\n" + GOOD,
-    r"a.jsonl, line 2: not JSON \(Unterminated": GOOD + '{"article": "cut off',
-    r"a.jsonl, line 2: not JSON.*starts on line 1": GOOD.replace("}", "") + GOOD,
     r"a.json, line 2: not JSON": f"[{GOOD}",
     r"a.json, line 1: not JSON \(too deep": '{"a":' * 100_000,
     r"a.json, line 1: a record must be an object": "[1]",
     r"a.jsonl, line 1: no article: none of 'body'": GOOD.replace("article", "body"),
     r"a.jsonl, line 1: article must be text": GOOD.replace('"a"', "3"),
     r"a.jsonl, line 2: not UTF-8": GOOD.replace('"a"', '"\u00e9"').encode() + b'"\xe9"',
-    r"a.jsonl.gz: .*Is it whole": gzip.compress(GOOD.encode())[:-12],
+    r"a.jsonl.gz .*Is it whole": gzip.compress(GOOD.encode())[:-12],
     r"a.csv, line 1: 'article' and 'text' could both": "article,text,abstract\n",
     r"a.csv, line 2: no summary: none of 'article', 'gist'": "Title\narticle,gist\na,b\n",
-    r"a.csv, line 4: the row has 3 cells": 'article,abstract\n"a\nb",c\nd, e,f\n',
-    r"a.csv, line 2: the row has 1 cells": "article,abstract\na\nb,c\n",
-    r"a.csv, line 2: a quoted cell is not closed": 'article,abstract\n"a,b\nc,d\n',
     r"a.csv, line 2: no article: none of 'body', 'gist'": "Title\nbody,gist\na,b\n",
     r"a.tsv, line 2: the 2 lines from here could be": 'article\tabstract\na\t"b\nc\t5"\n',
-    r"a.xlsx is not JSON": b"PK\x03\x04",
+    r"a.xlsx as an Excel workbook": b"PK\x03\x04",
+    r"a.xls is not JSON": b"\xd0\xcf\x11\xe0",
+    r"a.tar as a tar archive": b"no tar",
+    r"a.jsonl.xz .*Is it whole": lzma.compress(GOOD.encode())[:-30],
+    r"a.jsonl, line 1: not JSON.* 100 of the first 100 ": "{oops}\n" * 500,
+    r"a.jsonl, line 1: article has lists nested": GOOD.replace('"a"', "[" * 300 + "]" * 300),
+    r"a.csv, line 2: .*NumPy cut short": "article,abstract\n['a' ... 'z'],b\n",
     r"a.parquet as Parquet": parquet()[:-9],
-    r"a.zip is not a whole zip": b"PK\x03\x04",
+    r"a.zip as a zip archive": b"PK\x03\x04",
 }
 
 
@@ -204,11 +435,11 @@ def test_a_folder_may_mix_formats_and_hold_shards(tmp_path):
 
 
 def test_every_file_that_is_not_read_is_named(tmp_path):
-    for name in ("train/a.jsonl", "train/more/b.jsonl", "train/c.jsonl.bz2", "eval/d.jsonl"):
+    for name in ("train/a.jsonl", "train/more/b.jsonl", "train/c.jsonl.7z", "eval/d.jsonl"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(GOOD)
     (note,) = open_source(DataConfig(str(tmp_path))).notes
-    assert note.endswith(": eval/d.jsonl, train/c.jsonl.bz2, train/more/b.jsonl.")
+    assert note.endswith(": eval/d.jsonl, train/c.jsonl.7z, train/more/b.jsonl.")
 
 
 def papers_archive(path):

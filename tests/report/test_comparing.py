@@ -262,6 +262,14 @@ def test_runs_on_other_papers_are_never_paired(tmp_path, change):
     assert "scored on different papers" in warned(tmp_path)
 
 
+def test_scores_under_two_versions_of_the_text_handling_are_flagged_and_not_pooled(tmp_path):
+    add_run(tmp_path, "bayes", 0)
+    add_run(tmp_path, "bayes", 1, result={"text_version": 2, "hit_limit": 5})
+    assert "version 1 for bayes/seed_0; version 2 for bayes/seed_1" in warned(tmp_path)
+    assert "separate rows" in warned(tmp_path)
+    assert "bayes/seed_1 (5 of 12)" in warned(tmp_path)
+
+
 def test_seeds_under_other_settings_are_no_repeats(tmp_path):
     add_run(tmp_path, "bayes", 0)
     add_run(tmp_path, "bayes", 1, settings={"train.log_every": 7, "eval.timing_papers": 1})

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import PIL.Image
-import pypdf
+import pypdfium2
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -66,7 +66,7 @@ def test_a_whole_study_gives_every_figure_and_table(study):
     workdir, printed = study
     assert "Which arm summarizes best? By ROUGE-1" in printed
     assert {path.stem for path in workdir.glob("report/*.pdf")} == FIGURES
-    words = pypdf.PdfReader(workdir / "report/seconds.pdf").pages[0].extract_text()
+    words = pypdfium2.PdfDocument(workdir / "report/seconds.pdf")[0].get_textpage().get_text_range()
     assert all(x in words for x in ("kurtosis", "aft_bayes", ODD_ARM[:-2], "Some CPU"))
 
     with (workdir / "report/papers.csv").open(encoding="utf-8") as file:

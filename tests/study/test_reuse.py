@@ -36,10 +36,11 @@ def start(tmp_path, monkeypatch):
     }
 
     def settle(changes=None, on_code_change="refuse"):
-        runs, _ = plan(build_config(base | (changes or {})), tmp_path / "work", on_code_change)
+        runs, notes = plan(build_config(base | (changes or {})), tmp_path / "work", on_code_change)
         for run in runs:
             with run.folder.lock(wait=False):
                 reuse.settle(run, on_code_change)
+        return notes
 
     yield settle
     for name in [name for name in sys.modules if "mine" in name.split(".")[0].split("_")]:
@@ -132,6 +133,35 @@ def test_a_run_from_before_the_trial_of_lengths_stays_finished(start, finished):
     finished.write("run.json", request)
     start({"eval.timing_papers": 0})
     assert finished.is_finished()
+
+
+def as_first_version(folder):
+    request = folder.read("run.json")
+    del request["text_version"]
+    folder.write("run.json", request)
+
+
+def test_old_scores_stay_whole_and_are_never_continued_under_new_text_handling(start, finished):
+    as_first_version(finished)
+    start()
+    assert (finished.is_finished(), reuse.text_version(finished.result())) == (True, 1)
+    (finished.path / "result.json").unlink()
+    start()
+    assert (finished.saved_step(), finished.recover_predictions()) == (20, [])
+    assert (finished.path / "earlier/1/predictions.jsonl").exists()
+
+
+def test_an_old_run_resumes_though_its_files_now_read_otherwise_but_only_once(
+    start, finished, tmp_path
+):
+    as_first_version(finished)
+    path = tmp_path / "corpus/train.jsonl"
+    path.write_text(path.read_text().replace("cells", "bells", 1))
+    assert any("newer text handling" in note for note in start(on_code_change="reuse"))
+    assert finished.saved_step() == 20
+    path.write_text(path.read_text().replace("cells", "bells", 1))
+    with pytest.raises(UserError, match="training documents"):
+        start(on_code_change="reuse")
 
 
 def test_a_corpus_may_move(start, finished, tmp_path):

@@ -1,96 +1,26 @@
-import gzip
 import io
 import json
 import shutil
 import sys
 
+import jax
 import nbclient
 import nbformat
-import numpy as np
-import pypdf
 import pytest
 import sentencepiece
-from matplotlib.backends.backend_pdf import PdfPages
-from matplotlib.figure import Figure
 
 import bigbird_jax
-from bigbird_jax.config import DataConfig, build_config
-from bigbird_jax.data.articles import read_articles
+from bigbird_jax.config import build_config
+from bigbird_jax.decoding.search import search
 from bigbird_jax.errors import UserError
 from bigbird_jax.models.pretrained.spiece import from_spiece
 from bigbird_jax.summarizer import SummarizerWarning
+from bigbird_jax.systems import predictor
 from bigbird_jax.text.tokenizer import Tokenizer
 from experiments import summarize
-from tests.study.cases import ROOT, json_lines, records, write_corpus
+from tests.study.cases import ROOT, json_lines, records, small_tokenizer, write_corpus
 
 TEXT = "Cells grow under light, and we show that they divide slowly."
-
-
-def pdf(*pages):
-    file = io.BytesIO()
-    with PdfPages(file) as document:
-        for text in pages:
-            figure = Figure()
-            figure.text(0.1, 0.5, text)
-            if text.startswith("Downloaded"):
-                figure.figimage(np.eye(50))
-            document.savefig(figure)
-    return file.getvalue()
-
-
-def locked_pdf():
-    writer, file = pypdf.PdfWriter(clone_from=io.BytesIO(pdf(TEXT))), io.BytesIO()
-    writer.encrypt("secret")
-    writer.write(file)
-    return file.getvalue()
-
-
-def read(path, contents):
-    path.write_bytes(contents)
-    return list(read_articles(str(path), DataConfig(), []))
-
-
-GOOD = {
-    "a.txt": TEXT.encode,
-    "windows.txt": lambda: f"{TEXT}\r\n".encode("utf-16"),
-    "a.txt.gz": lambda: gzip.compress(TEXT.encode()),
-    "a.md": lambda: (
-        b"---\ntitle: x\n---\n```\ncode\n```\n\n**Cells** grow [under light](http://a.example),\n"
-        b"and we `show` that they divide slowly.![figure](a.png)"
-    ),
-    "html.md": lambda: f'---\n\n<div align="center">\n{TEXT}\n</div>\n\n---\n'.encode(),
-    "pasted.txt": lambda: f"\x12{TEXT}\x13".encode(),
-    "list": lambda: json.dumps([{"text": TEXT}]).encode(),
-    "a.pdf": lambda: pdf("Cells grow under light, and we show that they di-\nvide slowly."),
-    "a.jsonl": lambda: json_lines([{"text": TEXT}]).encode(),
-}
-BAD = {
-    "empty.txt is empty": lambda: b" \n",
-    "empty.jsonl is empty": lambda: b"",
-    "a.png is a binary file": lambda: b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
-    "a.csv is a table": lambda: b"article,abstract",
-    "scan.pdf is a PDF with no text": lambda: pdf(
-        "Downloaded from a library on the third of May", ""
-    ),
-    "cut.pdf cannot be read as a PDF": lambda: pdf(TEXT)[:300],
-    "locked.pdf is a PDF with a password": locked_pdf,
-}
-
-
-@pytest.mark.parametrize("name", GOOD)
-def test_each_kind_of_file_gives_its_prose(name, tmp_path):
-    assert [article.text for article in read(tmp_path / name, GOOD[name]())] == [TEXT]
-
-
-def test_markdown_keeps_its_formulas(tmp_path):
-    text = r"Let $a*b$ and $c*d_1 \{x\}$, if a<b and c>d."
-    assert read(tmp_path / "a.md", text.encode())[0].text == text
-
-
-def test_a_broken_record_says_that_the_rest_is_not_read(tmp_path):
-    good, error = read(tmp_path / "a.jsonl", b'{"text": "a"}\n{"text": \n{"text": "b"}\n')
-    assert good.text == "a"
-    assert "Nothing after that was read" in str(error)
 
 
 def test_a_checkpoints_own_generation_file_wins_and_what_is_ignored_is_named(model, tmp_path):
@@ -117,14 +47,7 @@ def test_a_sentencepiece_model_gives_its_own_ids_after_the_offset(offset, tmp_pa
     ids = sentencepiece.SentencePieceProcessor(str(path)).encode(text)
     tokenizer = Tokenizer(from_spiece(path, offset))
     assert tokenizer.encode(text) == [i + offset for i in ids]
-    assert tokenizer.decode([*tokenizer.encode(text), 1]) == "Cells divide slowly.\nWe  grow."
-
-
-@pytest.mark.parametrize("message", BAD)
-def test_an_unusable_file_is_named_with_the_cause(message, tmp_path):
-    (error,) = read(tmp_path / message.split()[0], BAD[message]())
-    assert isinstance(error, UserError)
-    assert message in str(error)
+    assert tokenizer.decode([*tokenizer.encode(text), 1]) == "Cells divide slowly.\nWe [?] grow."
 
 
 def test_good_files_get_summaries_beside_bad_ones_and_cuts_are_reported(
@@ -146,6 +69,38 @@ def test_good_files_get_summaries_beside_bad_ones_and_cuts_are_reported(
     assert error.count("Truncated") == 1
     assert "missing.txt" in error
     assert "line 2: the article is empty" in error
+
+
+def test_a_short_text_is_not_held_to_the_minimum_length_unless_asked(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"min_new_tokens": 20, "max_new_tokens": 40}')
+
+    def lengths(**options):
+        summarizer = bigbird_jax.Summarizer(folder, **options)
+        # A model that would end at once, whatever it reads.
+        end = jax.nn.one_hot(small_tokenizer().end_id, 290)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(predictor, "search", lambda step, *x: search(ending(step, end), *x))
+            return [summarizer.summarize(text).output_tokens for text in ("Cells.", TEXT * 3)]
+
+    def ending(step, end):
+        return lambda *x: ((out := step(*x))[0] + 100 * end, out[1])
+
+    assert lengths() == [0, 20]
+    with pytest.warns(SummarizerWarning) as caught:
+        assert lengths(min_length=30) == [30, 30]
+    assert ["invented" in str(x.message) for x in caught] == [True]
+
+
+@pytest.mark.parametrize(("tokens", "wanted"), [(6, "Cells grow."), (5, "Cells grow. They")])
+def test_only_a_summary_that_the_limit_cut_loses_its_last_words(model, monkeypatch, tokens, wanted):
+    details = {"article_tokens": 9, "input_tokens": 9, "output_tokens": tokens, "encode_seconds": 0}
+    monkeypatch.setattr(predictor.Predictor, "summarize", lambda *_: ("Cells grow. They", details))
+    monkeypatch.setattr(Tokenizer, "unspelled_share", lambda *_: 0.5)
+    with pytest.warns(SummarizerWarning) as caught:
+        assert bigbird_jax.Summarizer(model).summarize(TEXT).text == wanted
+    assert "cannot spell 50%" in str(caught[0].message)
+    assert ["limit of 6 tokens" in str(x.message) for x in caught[1:]] == [True] * (tokens == 6)
 
 
 def test_an_untuned_aft_conversion_warns(model):

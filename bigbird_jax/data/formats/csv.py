@@ -8,41 +8,37 @@ from collections.abc import Iterator
 
 from bigbird_jax.config import DataConfig
 from bigbird_jax.data.documents import Skipped
-from bigbird_jax.data.records import Record, field_name, matching
-from bigbird_jax.data.text_file import RECORD_LIMIT, TextFile
+from bigbird_jax.data.formats.streams import RECORD_LIMIT, File, open_text
+from bigbird_jax.data.formats.table import ROWS_ABOVE_HEADER, is_header, no_header, row_record
+from bigbird_jax.data.records import Record, malformed
 from bigbird_jax.errors import UserError
 
 DELIMITERS = ",\t;|"
-LINES_ABOVE_HEADER = 50
 
 
-def csv_records(file: TextFile, config: DataConfig, notes: list[str]) -> Iterator[Record | Skipped]:
+def csv_records(file: File, config: DataConfig, notes: list[str]) -> Iterator[Record | Skipped]:
     """Each row below the header, by column name."""
     csv.field_size_limit(2 * RECORD_LIMIT)
-    lines = enumerate(file.lines(), 1)
-    delimiter, header = _find_header(file.name, lines, config, notes)
-    for number, row in _rows(file.name, lines, delimiter, len(header)):
-        if not any(cell.strip() for cell in row):
-            continue
-        where = f"{file.name}, line {number}"
-        file.begin_record(number + 1 + sum(cell.count("\n") for cell in row))
-        named = len(header) - len(list(itertools.takewhile(lambda x: not x, reversed(header))))
-        if len(row) < named or any(cell.strip() for cell in row[named:]):
-            raise UserError(
-                f"{where}: the row has {len(row)} cells, and the header {named}. Put quotes around "
-                f"text that holds {delimiter!r} or a line break, and remove other lines."
-            )
-        if [cell.strip(" \ufeff") for cell in row[:named]] == header[:named]:
-            yield Skipped("repeating the header", where)
-        else:
-            yield where, dict(zip(header, row, strict=False))
+    with open_text(file, config.encoding, notes) as text:
+        lines = enumerate(text.lines(), 1)
+        delimiter, header = _find_header(file.name, lines, config, notes)
+        for number, row in _rows(file.name, lines, delimiter, len(header)):
+            where = f"{file.name}, line {number}"
+            if isinstance(row, csv.Error):
+                yield malformed(
+                    f"{where}: a quoted cell is not closed properly ({row}). "
+                    'Inside quotes, write " as "".'
+                )
+            elif any(cell.strip() for cell in row):
+                text.begin_record(number + 1 + sum(cell.count("\n") for cell in row))
+                yield row_record(header, row, where)
 
 
 def _find_header(
     name: str, lines: Iterator[tuple[int, str]], config: DataConfig, notes: list[str]
 ) -> tuple[str, list[str]]:
     above: list[tuple[str, list[str]]] = []
-    for number, line in itertools.islice(lines, LINES_ABOVE_HEADER):
+    for number, line in itertools.islice(lines, ROWS_ABOVE_HEADER):
         where = f"{name}, line {number}"
         if re.search(r'(^|[,;\t|])"[^"]*\n', line) and line.count('"') % 2:
             # A quoted cell goes on over the line's end.
@@ -59,26 +55,20 @@ def _find_header(
             for d in DELIMITERS
         }
         for delimiter, cells in ways.items():
-            if matching("article", cells, config) and matching("summary", cells, config):
-                for kind in ("article", "summary"):
-                    field_name(kind, cells, config, where)
+            if is_header(cells, config, where):
                 if above:
                     notes.append(f"{where} is the header. The lines above it were passed over.")
                 return delimiter, cells
         if line.strip(DELIMITERS + " \n"):
             above.append((where, max(ways.values(), key=len)))
-    # No line has both names. The message is about the one that came nearest, or else the first.
-    for where, cells in sorted(
-        above, key=lambda x: (not matching("article", x[1], config), -len(x[1]))
-    )[:1]:
-        for kind in ("article", "summary"):
-            field_name(kind, cells, config, where)
-    raise UserError(f"{name} has no header that names its article and summary columns.")
+    raise no_header(name, above, config)
 
 
 def _rows(
     name: str, lines: Iterator[tuple[int, str]], delimiter: str, width: int
-) -> Iterator[tuple[int, list[str]]]:
+) -> Iterator[tuple[int, list[str] | csv.Error]]:
+    """Each row, or why its line starts none, with the number of that line."""
+    row: list[str] | csv.Error | None
     taken: list[tuple[int, str]] = []
     put_back: collections.deque[tuple[int, str]] = collections.deque()
 
@@ -98,12 +88,8 @@ def _rows(
             row = next(reader, None)
         except csv.Error as error:
             # Much TSV is written with no quoting, so that a quote is just a character.
-            number, row = taken[0][0], taken[0][1].rstrip("\n").split("\t")
-            if delimiter != "\t" or len(row) != width:
-                raise UserError(
-                    f"{name}, line {number}: a quoted cell is not closed properly ({error}). "
-                    'Inside quotes, write " as "".'
-                ) from error
+            cells = taken[0][1].rstrip("\n").split("\t")
+            row = cells if delimiter == "\t" and len(cells) == width else error
             put_back.extendleft(reversed(taken[1:]))
         else:
             if (

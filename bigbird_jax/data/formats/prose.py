@@ -1,0 +1,47 @@
+"""What the readers of documents share: tidy paragraphs, with no reference list."""
+
+import re
+
+from bigbird_jax.text.wrapping import is_complete
+
+_NUMBER = r"(?:[\dIVX]+\.? )?"
+_REFERENCES = re.compile(
+    rf"{_NUMBER}(references( cited| and notes)?|bibliography|(literature|works) cited):?", re.I
+)
+_APPENDIX = re.compile(r"(Appendi|APPENDI|Supplement|SUPPLEMENT|A\.? [A-Z][a-z]+)[^,.]{0,60}$")
+_YEAR = re.compile(r"\b(1[89]|20)\d\d[a-z]?\b")
+# Each entry of a reference list has a year, so this many characters without one are past its end.
+LONGEST_ENTRY = 1000
+# What is left of "as shown [1, 2]." once its citations are gone.
+_CITATION_GAP = re.compile(r" ?[\[(]\0[\0,;\u2013 -]*[\])]| ?\0(?:[,;\u2013 -]{0,3}\0)*")
+CITATION = "\0"
+"""Stands where a numbered citation was, until `paragraphs` closes the gap."""
+
+
+def paragraphs(text: str) -> list[str]:
+    """The text's lines that hold anything, with single spaces."""
+    lines = (_CITATION_GAP.sub("", " ".join(line.split())).strip() for line in text.split("\n"))
+    return [line for line in lines if line]
+
+
+def without_references(lines: list[str], name: str, notes: list[str]) -> list[str]:
+    """The lines but for the list under the last heading such as "References"."""
+    headings = [i for i, line in enumerate(lines) if _REFERENCES.fullmatch(line)]
+    if not headings:
+        return lines
+    start = end = headings[-1]
+    since_year = 0
+    for i in range(start + 1, len(lines)):
+        has_year = bool(_YEAR.search(lines[i]))
+        since_year = 0 if has_year else since_year + len(lines[i])
+        if since_year > LONGEST_ENTRY:
+            break
+        if not has_year and _APPENDIX.match(lines[i]) and is_complete(lines[i - 1]):
+            end = i - 1
+            break
+        end = i if has_year else end
+    else:
+        end = len(lines) - 1
+    if count := sum(len(line.split()) for line in lines[start + 1 : end + 1]):
+        notes.append(f"{name}: {count:,} words under {lines[start]!r} were left out.")
+    return lines[:start] + lines[end + 1 :]

@@ -1,0 +1,211 @@
+"""A user's file as bytes or as text, a piece at a time, and the limits on its size."""
+
+import codecs
+import contextlib
+import io
+import itertools
+import json
+import re
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import charset_normalizer
+from xopen import xopen
+
+from bigbird_jax.errors import UserError
+
+# The longest arXiv papers have well under a tenth of this.
+RECORD_LIMIT = 16_000_000
+# What must be unpacked whole may grow to this many bytes, or to this many times its own size.
+UNPACKED_LIMIT, RATIO_LIMIT = 256_000_000, 100
+PIECE = 1 << 16
+_MEND = "Save it as UTF-8, or name its encoding in data.encoding."
+
+
+class File(NamedTuple):
+    """A file on disk, in an archive or in memory."""
+
+    name: str
+    size: int
+    """The bytes that it takes there, which may be compressed."""
+    open: Callable[[], IO[bytes]]
+
+    @property
+    def suffix(self) -> str:
+        """Such as ".csv", for both papers.CSV and papers.csv.gz."""
+        return Path(re.sub(r"\.(gz|bz2|xz|zst)$", "", self.name.lower())).suffix
+
+
+def on_disk(path: Path) -> File:
+    """The file at this path."""
+
+    def unnamed() -> IO[bytes]:
+        # xopen would trust the name, but a browser may unpack a download and keep its ".gz".
+        stream = io.FileIO(path)
+        stream.name = ""
+        return io.BufferedReader(stream)
+
+    return File(str(path), path.stat().st_size, unnamed)
+
+
+def in_memory(name: str, data: bytes) -> File:
+    """A file with these contents."""
+    return File(name, len(data), lambda: io.BytesIO(data))
+
+
+class TooLargeError(UserError):
+    """Input above a limit on size. Reading does not go on after it."""
+
+
+def too_large(where: str) -> TooLargeError:
+    """The refusal of a record above the limit."""
+    return TooLargeError(
+        f"{where}: a record is larger than the limit of {RECORD_LIMIT:,} characters. Look for an "
+        "unclosed quote or bracket. If one JSON object holds all the records, save them as a plain "
+        "list or as JSON Lines."
+    )
+
+
+def check_size(name: str, size: int, limit: int = RECORD_LIMIT) -> None:
+    """Refuses a document of more characters than the limit."""
+    if size > limit:
+        raise TooLargeError(f"{name} is larger than the limit of {limit:,} characters. Split it.")
+
+
+def check_unpacked_size(file: File, size: int) -> None:
+    """Refuses a file that unpacks to far more than any text does."""
+    if size > max(UNPACKED_LIMIT, RATIO_LIMIT * file.size):
+        raise TooLargeError(
+            f"{file.name} unpacks to a size larger than the limit of {RATIO_LIMIT} times its own. "
+            "If it is sound, unpack it yourself, or save it as JSON Lines."
+        )
+
+
+@contextlib.contextmanager
+def read_as(kind: str, file: File) -> Iterator[None]:
+    """Turns a library's failure into one message. A damaged file can raise nearly anything."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
+        raise UserError(f"Cannot read {file.name} as {kind}: {reason}. Is it whole?") from error
+
+
+@contextlib.contextmanager
+def open_bytes(file: File) -> Iterator[IO[bytes]]:
+    """The file's contents, out of any gzip, bzip2, xz or Zstandard."""
+    with read_as("a file", file), file.open() as raw, xopen(raw, "rb", threads=0) as stream:
+        yield stream
+
+
+def first_bytes(file: File) -> bytes:
+    """The start of the file's contents, which tells its format."""
+    with open_bytes(file) as stream:
+        return stream.read(PIECE)
+
+
+def open_seekable(file: File) -> IO[bytes]:
+    """The contents for a format that is read out of order: a temporary copy, if they are packed."""
+    with read_as("a file", file), contextlib.ExitStack() as stack:
+        raw = stack.enter_context(file.open())
+        stream = xopen(raw, "rb", threads=0)
+        if stream is raw and not isinstance(raw, zipfile.ZipExtFile):
+            stack.pop_all()
+            return raw
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        while piece := stream.read(PIECE):
+            copy.write(piece)
+            check_unpacked_size(file, copy.tell())
+        copy.seek(0)
+        return copy
+
+
+def whole_bytes(file: File) -> bytes:
+    """The contents of a file that is one record."""
+    with open_bytes(file) as stream:
+        data = stream.read(RECORD_LIMIT + 1)
+    check_size(file.name, len(data))
+    return data
+
+
+def whole_text(file: File, encoding: str, notes: list[str]) -> str:
+    """The text of a file that is one record."""
+    data = whole_bytes(file)
+    with open_text(in_memory(file.name, data), encoding, notes) as text:
+        return "".join(iter(text.read, ""))
+
+
+@contextlib.contextmanager
+def open_text(file: File, encoding: str, notes: list[str]) -> Iterator["Text"]:
+    """The file's text. `encoding` is for a file that is not marked as Unicode, and may be empty."""
+    marked = json.detect_encoding(first_bytes(file))
+    encoding = marked if marked != "utf-8" else encoding or _encoding_of(file, notes)
+    with open_bytes(file) as stream:
+        yield Text(stream, file.name, encoding)
+
+
+def _encoding_of(file: File, notes: list[str]) -> str:
+    """UTF-8 or Windows-1252, by the first line in which they would differ."""
+    with open_bytes(file) as stream:
+        pieces = itertools.islice(iter(lambda: stream.read(PIECE), b""), RECORD_LIMIT // PIECE)
+        piece = next((piece for piece in pieces if not piece.isascii()), b"")
+    # The last character of a full piece may be cut in two.
+    piece = piece.rstrip(bytes(range(128, 256))) if len(piece) == PIECE else piece
+    line = next((line for line in piece.splitlines() if not line.isascii()), b"")
+    # Left to rank them, the library takes one short UTF-8 text in twenty for Windows-1252.
+    fitting = charset_normalizer.from_bytes(line, cp_isolation=["utf_8", "cp1252"], threshold=0.5)
+    if [match.encoding for match in fitting] != ["cp1252"]:
+        return "UTF-8"
+    notes.append(
+        f"{file.name} is not UTF-8, and was read as Windows-1252. If that is wrong, set "
+        "data.encoding."
+    )
+    return "Windows-1252"
+
+
+class Text:
+    """Text with Unix line ends, which refuses to go on with a record above the limit."""
+
+    def __init__(self, stream: IO[bytes], name: str, encoding: str) -> None:
+        self.name, self._stream, self._encoding = name, stream, encoding
+        self._decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
+        self._line, self._record_line, self._record_size = 1, 1, 0
+
+    def begin_record(self, line: int) -> None:
+        """Restarts the count towards the size limit. Blank lines count too."""
+        self._record_line, self._record_size = line, 0
+
+    def read(self, size: int = 0) -> str:
+        """Some more text, or "" at the end."""
+        text, data = "", b"not yet read"
+        while data and not text:
+            data = self._stream.read(max(PIECE, min(size, RECORD_LIMIT - self._record_size)))
+            try:
+                text = self._decoder.decode(data, not data)
+            except UnicodeError as error:
+                line = self._line + data[: getattr(error, "start", 0)].count(b"\n")
+                raise UserError(
+                    f"{self.name}, line {line}: not {self._encoding}. {_MEND}"
+                ) from error
+        self._line += text.count("\n")
+        self._record_size += len(text)
+        if self._record_size > RECORD_LIMIT + 2 * PIECE:
+            raise too_large(f"{self.name}, line {self._record_line}")
+        return text
+
+    def lines(self) -> Iterator[str]:
+        """Each line, with its line end."""
+        start: list[str] = []
+        while text := self.read():
+            *whole, rest = text.split("\n")
+            for line in whole:
+                yield "".join([*start, line, "\n"])
+                start = []
+            start.append(rest)
+        if last := "".join(start):
+            yield last

@@ -1,0 +1,285 @@
+"""From a document in each format to its prose."""
+
+import gzip
+import io
+import json
+import sys
+import textwrap
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from matplotlib.figure import Figure
+
+from bigbird_jax.config import DataConfig
+from bigbird_jax.data.articles import read_articles
+from bigbird_jax.data.formats.streams import RECORD_LIMIT
+from bigbird_jax.errors import UserError
+from bigbird_jax.text.sentences import split_sentences
+from tests.data.test_user_files import write_folder, zipped, zstd
+from tests.study.cases import json_lines
+
+TEXT = "Cells grow under light, and we show that they divide slowly."
+CITED = "Smith J. 2020. On cells. Nature 5."
+
+
+def pdf(*pages, differences="", trailer=""):
+    """Each page's lines in Times. `differences` gives the font other glyphs."""
+    font = (
+        f"<</Type/Font/Subtype/Type1/BaseFont/Times-Roman/Encoding<</Differences[{differences}]>>>>"
+    )
+    kids = " ".join(f"{4 + 2 * i} 0 R" for i in range(len(pages)))
+    objects = [
+        "<</Type/Catalog/Pages 2 0 R>>",
+        f"<</Type/Pages/Kids[{kids}]/Count {len(pages)}>>",
+        font,
+    ]
+    for page in pages:
+        lines = "".join(f"({line}) Tj T* " for line in page.split("\n"))
+        drawing = f"BT /F 9 Tf 12 TL 50 740 Td {lines}ET"
+        objects += [
+            "<</Type/Page/Parent 2 0 R/MediaBox[0 0 612 792]/Resources<</Font<</F 3 0 R>>>>"
+            f"/Contents {len(objects) + 2} 0 R>>",
+            f"<</Length {len(drawing)}>>stream\n{drawing}\nendstream",
+        ]
+    body = "".join(f"{i} 0 obj\n{x}\nendobj\n" for i, x in enumerate(objects, 1))
+    return f"%PDF-1.4\n{body}trailer<</Root 1 0 R{trailer}>>\n%%EOF".encode("latin-1")
+
+
+def scan():
+    figure, file = Figure(), io.BytesIO()
+    figure.text(0.1, 0.5, "Downloaded from a library on the third of May")
+    figure.figimage(np.eye(50))
+    figure.savefig(file, format="pdf")
+    return file.getvalue()
+
+
+def docx(body):
+    space = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
+    document = f'<document xmlns="{space}"><body>{body}</body></document>'
+    return zipped({"word/document.xml": document, "word/comments.xml": "<t>Private.</t>"})
+
+
+def word_paragraphs(*texts):
+    return "".join(f"<p><r><t>{text}</t></r></p>" for text in texts)
+
+
+def latex(body, preamble=""):
+    return f"\\documentclass{{article}}\n{preamble}\n\\begin{{document}}\n{body}\n\\end{{document}}"
+
+
+def read(path, contents, notes=None):
+    path.write_bytes(contents.encode() if isinstance(contents, str) else contents)
+    return list(read_articles(str(path), DataConfig(), [] if notes is None else notes))
+
+
+def text_of(path, contents, notes=None):
+    (article,) = read(path, contents, notes)
+    return article.text
+
+
+GOOD = {
+    "a.txt": TEXT,
+    "windows.txt": f"{TEXT}\r\n".encode("utf-16"),
+    "a.txt.gz": gzip.compress(TEXT.encode()),
+    "a.md": (
+        "---\ntitle: x\n---\n```\ncode\n```\n\n**Cells** grow [under light](http://a.example),\n"
+        "and we `show` that they divide slowly.![figure](a.png)"
+    ),
+    "html.md": f'---\n\n<div align="center">\n{TEXT}\n</div>\n\n---\n<script>go()</script>',
+    "indented.md": f"\n    {TEXT}\n",
+    "footnote.md": f"[^1]: {TEXT}\n",
+    "pasted.txt": f"\x12{TEXT}\x13",
+    "list": json.dumps([{"text": TEXT}]),
+    "a.jsonl": json_lines([{"text": TEXT}]),
+    "a.pdf": pdf("Cells grow under light, and we show that they di-\nvide slowly."),
+    "glyph names.pdf": pdf(TEXT, differences="97/G61/G62/G63/G64/G65"),
+    "a.html": (
+        "<html><head><title>Site</title><style>p{margin:0}</style></head><body><nav>Log in</nav>"
+        "<script>track()</script><p>Cells <b>grow</b> under\nlight,<sup><a href='#r'>[1]</a></sup> "
+        "<!-- private -->and we show that they divide&nbsp;slowly.</p><p hidden>Accept</p>"
+        f"<h2>References</h2><ol><li>{CITED}</li></ol><footer>Imprint</footer></body></html>"
+    ),
+    "saved as.txt": f"<!DOCTYPE html><p>Menu</p><main>{TEXT}</main>",
+    "a.xml": (
+        '<?xml version="1.0"?><!DOCTYPE article PUBLIC "-//NLM//DTD JATS" "JATS.dtd"><article>'
+        "<front><journal-meta><issn>2050</issn></journal-meta></front><body><p>Cells grow under "
+        'light [<xref ref-type="bibr">1</xref>, <xref ref-type="bibr">2</xref>], and <!-- no -->we '
+        "<italic>show</italic> that they divide slowly&period;<fig><caption>A cell</caption></fig>"
+        f"</p></body><back><ref-list><ref>{CITED}</ref></ref-list></back></article>"
+    ),
+    "a.tex": latex(
+        "\\maketitle\n\\things{} \\emph{grow} under % a private remark\nlight~\\cite{a,b}, and"
+        "\\jo{is {this} true?} we \\stress{show} that\n\\iffalse we lie \\fi they\\label{x} divide "
+        "slowly.\n\\begin{figure}\\caption{A cell}\\end{figure}"
+        f"\\begin{{thebibliography}}{{9}}\\bibitem{{a}}{CITED}\\end{{thebibliography}}",
+        "\\newcommand{\\things}{Cells}\\newcommand{\\jo}[1]{\\todo{#1}}\\def\\stress#1{\\textbf{#1}}",
+    ),
+    "a.docx": docx(
+        "<p><r><t>Cells grow under light, </t></r><del><r><delText>or not </delText></r></del>"
+        "<ins><r><t>and we show </t></r></ins><r><rPr><vanish/></rPr><t>in secret </t></r>"
+        "<r><t>that they divide slowly.</t></r></p>" + word_paragraphs("References", CITED)
+    ),
+}
+LOCK = f"/Encrypt<</Filter/Standard/V 1/R 2/P -4/O({'o' * 32})/U({'u' * 32})>>/ID[(a)(a)]"
+LAUGHS = "".join(f'<!ENTITY a{i + 1} "{f"&a{i};" * 10}">' for i in range(12))
+BAD = {
+    "empty.txt is empty": " \n",
+    "empty.jsonl is empty": "",
+    "empty.html is empty": "",
+    "a.png is a binary file": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
+    "a.csv is a table": "article,abstract",
+    "a.rtf is RTF": r"{\rtf1 Cells grow.}",
+    "rtf.txt is RTF": r"{\rtf1 Cells grow.}",
+    "a.odt is OpenDocument": zipped({"content.xml": TEXT}),
+    "feed.xml is XML, but not one JATS article": f"<rss>{TEXT}</rss>",
+    "blank.pdf is a PDF with no text": pdf(""),
+    "cut.pdf as a PDF": pdf(TEXT)[:60],
+    "locked.pdf is a PDF with a password": pdf(TEXT, trailer=LOCK),
+    "shifted.pdf is a PDF whose text is unreadable": pdf(
+        "Fhoov jurz xqghu oljkw/ dqg zh vkrz wkdw"
+    ),
+    "signs.pdf is a PDF whose text is unreadable": pdf("!#$ %&*+ ,#-$! /0&12 3#$ 4*+5 %&6"),
+    "deep.xml as XML": "<article>" + "<p>" * 5000 + "</p>" * 5000 + "</article>",
+    "deep.html as HTML": "<p>Start.</p>" + "<div>" * 5000 + TEXT,
+    "deep.docx as a Word document": docx("<p>" * 5000 + "</p>" * 5000),
+    "deep.tex as LaTeX": latex("{" * 5000 + TEXT),
+    "loop.tex, with its macros written out, is larger": latex(
+        "\\a", "\\def\\a{" + "\\a " * 999 + "}"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GOOD)
+def test_each_kind_of_file_gives_its_prose(name, tmp_path):
+    assert text_of(tmp_path / name, GOOD[name]) == TEXT
+
+
+@pytest.mark.parametrize("name", ["a.pdf", "a.xml", "a.tex", "a.docx", "a.txt.gz"])
+def test_a_pipe_is_known_by_its_contents(name, monkeypatch):
+    data = GOOD[name].encode() if isinstance(GOOD[name], str) else GOOD[name]
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+    assert [article.text for article in read_articles("-", DataConfig(), [])] == [TEXT]
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_an_unusable_file_is_named_with_the_cause(message, tmp_path):
+    (error,) = read(tmp_path / message.split()[0].rstrip(","), BAD[message])
+    assert isinstance(error, UserError)
+    assert message in str(error)
+
+
+SENTENCE = st.lists(st.sampled_from(["cells", "in", "DNA", "12", "mice"]), min_size=14, max_size=20)
+
+
+@settings(max_examples=15)
+@given(st.lists(SENTENCE.map(lambda x: f"We saw {' '.join(x)} growing."), min_size=1, max_size=4))
+def test_one_paper_has_the_same_sentences_in_every_format(tmp_path_factory, sentences):
+    folder, marked = tmp_path_factory.mktemp("each"), "".join(f"<p>{x}</p>" for x in sentences)
+    for name, contents in {
+        "a.md": "# Results\n" + "\n\n".join(sentences),
+        "a.tex": latex("\\section{Results}\n" + textwrap.fill(" ".join(sentences), 50)),
+        "a.html": f"<h1>Results</h1>{marked}",
+        "a.xml": f"<article><body><sec><title>Results</title>{marked}</sec></body></article>",
+        "a.docx": docx(word_paragraphs("Results", *sentences)),
+        "a.pdf": pdf("Results\n" + textwrap.fill(" ".join(sentences), 40)),
+    }.items():
+        assert split_sentences(text_of(folder / name, contents)) == ["Results", *sentences], name
+
+
+@pytest.mark.parametrize("suffix", [".txt", ".md", ".tex", ".html", ".xml"])
+def test_a_huge_document_is_refused(tmp_path, suffix):
+    (error,) = read(tmp_path / f"a{suffix}.zst", zstd(b"a" * (RECORD_LIMIT + 1)))
+    assert "larger than the limit" in str(error)
+
+
+def test_a_pdf_that_swells_is_refused_before_it_is_drawn(tmp_path, monkeypatch):
+    monkeypatch.setattr("bigbird_jax.data.formats.pdf.UNPACKED_DRAWING", 10**5)
+    swelling = b"9 0 obj<</Filter/FlateDecode>>stream\n%sendstream" % zlib.compress(b" " * 10**6)
+    assert "larger than the limit" in str(read(tmp_path / "a.pdf", pdf(TEXT) + swelling)[0])
+    image = swelling.replace(b"<<", b"<</Subtype/Image")
+    assert text_of(tmp_path / "a.pdf", pdf(TEXT) + image + b" endobj") == TEXT
+
+
+def test_xml_entities_fetch_nothing_and_expand_nothing(tmp_path):
+    (tmp_path / "private.txt").write_text("hidden words")
+    outside = f'<!ENTITY a12 SYSTEM "{(tmp_path / "private.txt").as_uri()}">'
+    article = "<!DOCTYPE article [{}]><article><body><p>Cells &a12; grow.</p></body></article>"
+    assert text_of(tmp_path / "a.xml", article.format(outside)) == "Cells &a12; grow."
+    (result,) = read(tmp_path / "a.xml", article.format(f'<!ENTITY a0 "ha">{LAUGHS}'))
+    assert isinstance(result, UserError) or result.text == "Cells &a12; grow."
+
+
+def test_an_exponent_stays_an_exponent(tmp_path):
+    raised = '<r><rPr><vertAlign val="superscript"/></rPr><t>3</t></r>'
+    for name, contents in {
+        "a.html": "<p>10<sup>3</sup></p>",
+        "a.xml": "<article><body><msup><mn>10</mn><mn>3</mn></msup></body></article>",
+        "a.docx": docx(f"<p><r><t>10</t></r>{raised}</p>"),
+        "a.tex": latex("$10^{3}$"),
+    }.items():
+        assert text_of(tmp_path / name, contents) == "10^3", name
+
+
+def test_latex_inputs_only_its_own_folders_files_and_names_what_it_leaves_out(tmp_path):
+    write_folder(tmp_path, {"paper/part.tex": "5\\% \\input{part}", "outside.tex": "hidden"})
+    notes, source = [], latex("\\input{part}\\input{../outside}use \\ours daily")
+    assert text_of(tmp_path / "paper/a.tex", source, notes) == "5% use daily"
+    assert all(x in " ".join(notes) for x in ("{part} was not", "outside} was not", "\\ours"))
+
+
+def test_markdown_keeps_its_formulas_and_names_the_code_that_it_leaves_out(tmp_path):
+    notes, text = [], r"Let $a*b$ and $c*d_1 \{x\}$, if a<b and c>d."
+    assert text_of(tmp_path / "a.md", f"{text}\n```\ncode\n```", notes) == text
+    assert "code" in notes[0]
+    assert text_of(tmp_path / "a.md", "$5 *each* and $6") == "$5 each and $6"
+    assert TEXT in text_of(tmp_path / "a.md", f"---\nNote: read on\n\n{TEXT}\n\n---\n")
+
+
+@pytest.mark.parametrize("differences", ["28/fi/fl", "28/unnamed/nameless"])
+def test_a_pdfs_ligatures_become_letters(tmp_path, differences):
+    page = "The \x1crst \x1clter con\x1cnes the \x1dow of \x1cne silt."
+    wanted = "The first filter confines the flow of fine silt."
+    assert text_of(tmp_path / "a.pdf", pdf(page, differences=differences)) == wanted
+
+
+def test_a_pdfs_broken_words_are_joined_and_its_compounds_kept(tmp_path):
+    page = (
+        "A low-cost pump is a well-\nknown tool, and our low-\ncost design needs no mainte-\nnance."
+    )
+    wanted = "A low-cost pump is a well-known tool, and our low-cost design needs no maintenance."
+    assert text_of(tmp_path / "a.pdf", pdf(page)) == wanted
+
+
+def test_a_pdf_loses_its_running_heads_and_references_and_keeps_its_appendix(tmp_path):
+    bodies = ["Cells grow under light, and we", "show that they divide slowly."]
+    bodies.append(f"References\n{CITED}\nAppendix A\nMice run.")
+    pages = [f"Journal of Cells 7, page {i}\n{x}\n{i}" for i, x in enumerate(bodies, 1)]
+    notes = []
+    text = text_of(tmp_path / "a.pdf", pdf(*pages), notes)
+    assert split_sentences(text) == [TEXT, "Appendix A", "Mice run."]
+    assert "References" in notes[0]
+
+
+def test_a_scan_is_refused_and_one_unreadable_page_is_named(tmp_path):
+    assert "no text" in str(read(tmp_path / "a.pdf", scan())[0])
+    notes = []
+    assert text_of(tmp_path / "a.pdf", pdf(TEXT, "!#$ %&*+ ,#-$!"), notes) == TEXT
+    assert "1 of 2 pages" in notes[0]
+
+
+def test_a_folder_gives_its_documents_and_names_the_rest(tmp_path):
+    files = {"a.txt": TEXT, "b.rtf": "", "c.png": b"\0", "more/d.tex": GOOD["a.tex"], ".e.txt": "x"}
+    notes = []
+    first, refused, last = read_articles(str(write_folder(tmp_path, files)), DataConfig(), notes)
+    assert (first.text, last.text, last.file) == (TEXT, TEXT, f"{tmp_path}/more/d.tex")
+    assert "b.rtf is RTF" in str(refused)
+    assert "c.png" in notes[0]
+
+
+def test_a_broken_record_does_not_hide_the_next(tmp_path):
+    first, error, last = read(tmp_path / "a.jsonl", '{"text": "a"}\n{"text": \n{"text": "b"}\n')
+    assert (first.text, last.text) == ("a", "b")
+    assert "line 2" in str(error)
