@@ -127,6 +127,9 @@ class Tokenizer:
         return PEGASUS_LINE_BREAK.join(spelled), sum(counts)
 
     def _knows(self, character: str) -> bool:
+        if character.isascii() and character.isalnum():
+            # It has no plainer spelling, and a vocabulary may know it only within longer pieces.
+            return True
         # WordPiece may know a character at the start of a word, and not inside one.
         ids = self._backend.encode(f"{character} e{character}", add_special_tokens=False).ids
         return self._unknown.keys().isdisjoint(ids)
