@@ -20,7 +20,7 @@ from bigbird_jax.report.table import format_results
 from bigbird_jax.study import processes, worker
 from bigbird_jax.study.dry_run import dry_run
 from bigbird_jax.study.run_folder import RunFolder
-from bigbird_jax.text.sentences import candidates
+from bigbird_jax.text.sentences import candidates, whole_sentences
 from bigbird_jax.training.optimizer import learning_rate
 from tests.models.peers import peer
 from tests.rivals.cases import save_peer
@@ -88,7 +88,8 @@ class TestTheStudy:
         summarizer = Summarizer(shutil.copytree(study[0] / arm / "seed_0", tmp_path / "run"))
         for wanted in predictions_of(study[0], arm):
             text = summarizer.summarize(ARTICLES[wanted["id"]]).text
-            assert text == wanted["prediction"]
+            scored = wanted["prediction"]
+            assert text == (whole_sentences(scored) if wanted["hit_limit"] else scored)
             if arm not in WRITERS:
                 assert len(text.splitlines()) == 2
                 assert set(text.splitlines()) <= set(candidates(ARTICLES[wanted["id"]]))
