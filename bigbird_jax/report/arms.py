@@ -109,7 +109,8 @@ def mean(values: Iterable[float | None]) -> float | None:
 
 def material(run: Run) -> dict[str, Any]:
     """The settings and fingerprints that a run's scores depend on."""
-    facts = run.settings | run.request["inputs"] | {"text_version": text_version(run.result)}
+    facts = run.settings | run.request["inputs"] | run.request.get("earlier_inputs", {})
+    facts["text_version"] = text_version(run.result)
     facts = {name: x for name, x in facts.items() if reads(run.system, name)}
     return {name: x for name, x in facts.items() if not name.startswith(IMMATERIAL)}
 

@@ -13,6 +13,7 @@ from bigbird_jax.report.wording import (
     busy_note,
     limit_note,
     listed,
+    other_documents_note,
     overlap_note,
     versions_note,
 )
@@ -58,7 +59,7 @@ def own_settings(arms: Sequence[Arm]) -> dict[str, dict[str, Any]]:
 
 def _of_trial(trial: Trial, timings: Sequence[Timing]) -> Iterator[str]:
     runs = [run for arm in trial.arms for run in arm.runs]
-    if seen := max(run.request.get("scored_in_training", 0) for run in runs):
+    if seen := max(run.request.get("scored_in_training") or 0 for run in runs):
         yield overlap_note(seen)
     if cut := {run.label: run.result for run in runs if run.result.get("hit_limit")}:
         yield limit_note(cut)
@@ -107,6 +108,8 @@ def _of_trial(trial: Trial, timings: Sequence[Timing]) -> Iterator[str]:
 def _of_software(runs: Sequence[Run]) -> Iterator[str]:
     if len(by_version := grouped(runs, lambda run: text_version(run.result))) > 1:
         yield versions_note({k: [run.label for run in group] for k, group in by_version.items()})
+    if labels := [run.label for run in runs if run.request.get("earlier_inputs")]:
+        yield other_documents_note(labels)
     # A user's own selector is in the fingerprint of its arm alone, which is no difference.
     digests = {item for run in runs for item in run.request.get("code", {}).items()}
     if len(digests) > len(dict(digests)):

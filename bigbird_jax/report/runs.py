@@ -107,6 +107,8 @@ def _read_run(folder: RunFolder) -> Run:
         # A setting that an older version lacked had its default.
         settings = flatten(dataclasses.asdict(RunConfig())) | flatten(request["config"])
         request["inputs"] = dict(request["inputs"])
+        _require_numbers(request, (), ("scored_in_training",))
+        request["earlier_inputs"] = dict(request.get("earlier_inputs", {}))
     with _damage_in(folder.path / "result.json"):
         status = str(result["status"])
         _require_numbers(result, (), (*COSTS, "stolen_share", "hit_limit", "text_version"))

@@ -10,6 +10,7 @@ from bigbird_jax.report.wording import (
     FROZEN_NOTE,
     busy_note,
     limit_note,
+    other_documents_note,
     overlap_note,
     versions_note,
 )
@@ -80,6 +81,8 @@ def _caveats(runs: list[dict[str, Any]]) -> list[str]:
         versions.setdefault(text_version(run), []).append(_label(run))
     if len(versions) > 1:
         notes.append(versions_note(versions))
+    if labels := [_label(run) for run in runs if run.get("from_other_documents")]:
+        notes.append(other_documents_note(labels))
     if seen := max(run.get("scored_in_training") or 0 for run in runs):
         notes.append(overlap_note(seen))
     if cut := {_label(run): run for run in runs if run.get("hit_limit")}:

@@ -73,6 +73,15 @@ def versions_note(labels_by_version: Mapping[int, Iterable[str]]) -> str:
     )
 
 
+def other_documents_note(labels: Iterable[str]) -> str:
+    """The warning for runs whose weights were kept although their training documents changed."""
+    return (
+        "Trained, wholly or in part, on other documents than data.source gives now: "
+        f"{listed(labels)}. They were read under an earlier version of the text handling, and the "
+        "files may also have been edited since."
+    )
+
+
 def busy_note(stolen_shares: Mapping[str, float]) -> str:
     """The warning for these runs, by label."""
     each = listed(f"{label} ({share:.0%})" for label, share in stolen_shares.items())

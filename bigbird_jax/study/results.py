@@ -21,7 +21,7 @@ COLUMNS = (
     *("train_seconds", "data_seconds", "compile_seconds", "seconds_per_summary"),
     *("peak_memory_bytes", "peak_device_memory_bytes", "from_other_code", "error"),
     *("upper_bound", "head_parameters", "stolen_share"),
-    *("hit_limit", "text_version", "scored_in_training"),
+    *("hit_limit", "text_version", "scored_in_training", "from_other_documents"),
 )
 
 
@@ -42,6 +42,7 @@ def _row(folder: RunFolder) -> dict[str, Any]:
         row["from_other_code"] = is_from_other_code(request)
         row["text_version"] = text_version(row)
         row["scored_in_training"] = request.get("scored_in_training")
+        row["from_other_documents"] = "earlier_inputs" in request
     return {**row, "config": request and request["config"], "inputs": request and request["inputs"]}
 
 

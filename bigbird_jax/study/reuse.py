@@ -9,7 +9,7 @@ from typing import Any, Literal
 from bigbird_jax.config import RunConfig
 from bigbird_jax.config.fields import flatten
 from bigbird_jax.config.loading import run_config
-from bigbird_jax.config.systems import reads
+from bigbird_jax.config.systems import has_model, reads
 from bigbird_jax.errors import UserError
 from bigbird_jax.study.fingerprint import fingerprint
 from bigbird_jax.study.run_folder import RunFolder, stored_runs
@@ -89,23 +89,40 @@ def text_version(record: dict[str, Any]) -> int:
 def reread_notes(run: Run) -> list[str]:
     """A warning if the run's folder holds work on the documents as they were read earlier."""
     stored = _stored(run.folder)
-    if stored is None or _as_read_today(stored, run.config, run.inputs) == stored["inputs"]:
+    if stored is None or not _reread(stored, run.config, run.inputs):
         return []
     return [
-        f"Warning: the documents of {run.config.data.source} are not those that the stored runs "
-        "read. That is put down to the newer text handling, but an edit to the files would look "
-        "the same. Pass --rerun to train on them as they are now."
+        f"Warning: the training documents in {run.config.data.source} differ from those that the "
+        "stored runs read. The newer text handling can cause that, but so can an edit to the "
+        "files. The weights are kept, and the report marks them. Pass --rerun to train again."
     ]
+
+
+def _reread(stored: dict[str, Any], config: RunConfig, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Those of a run's stored fingerprints that may differ only through newer text handling.
+
+    There are none for a run of today's version, or if the settings ask for other documents.
+    """
+    old, new = run_config(stored["config"]), config.data
+    is_same_request = (
+        (old.data.source, old.data.encoding) == (new.source, new.encoding)
+        # Unset, a list in the summary's field is read as sentences.
+        and (old.data.summary_list or "sentences") == (new.summary_list or "sentences")
+    )
+    if text_version(stored) >= TEXT_VERSION or not is_same_request:
+        return {}
+    return {
+        name: digest
+        for name, digest in stored["inputs"].items()
+        if name in CORPUS_FINGERPRINTS and inputs.get(name, digest) != digest
+    }
 
 
 def _as_read_today(
     stored: dict[str, Any], config: RunConfig, inputs: dict[str, Any]
 ) -> dict[str, Any]:
-    """The stored fingerprints. Newer text handling may read other documents in the same files."""
-    is_same_source = stored["config"]["data"]["source"] == config.data.source
-    if text_version(stored) == TEXT_VERSION or not is_same_source:
-        return dict(stored["inputs"])
-    return stored["inputs"] | {k: x for k, x in inputs.items() if k in CORPUS_FINGERPRINTS}
+    """The stored fingerprints, with today's in place of those that `_reread` allows to differ."""
+    return stored["inputs"] | {name: inputs[name] for name in _reread(stored, config, inputs)}
 
 
 def _would_mix_versions(folder: RunFolder) -> bool:
@@ -149,6 +166,9 @@ def settle(run: Run, on_code_change: OnCodeChange) -> None:
         folder.set_aside(training_too=True)
     elif stored:
         provenance["reused_code"] = stored["reused_code"] or is_edited
+        earlier = _reread(stored, run.config, run.inputs) | stored.get("earlier_inputs", {})
+        if earlier and has_model(run.config):
+            provenance["earlier_inputs"] = earlier
         if _is_outdated(run, stored) or _would_mix_versions(folder):
             folder.set_aside()
     if not folder.has_work():

@@ -270,6 +270,16 @@ def test_scores_under_two_versions_of_the_text_handling_are_flagged_and_not_pool
     assert "bayes/seed_1 (5 of 12)" in warned(tmp_path)
 
 
+def test_weights_kept_from_other_training_documents_are_flagged_and_not_pooled(tmp_path):
+    add_run(tmp_path, "bayes", 0)
+    add_run(tmp_path, "bayes", 1)
+    path = tmp_path / "bayes/seed_1/run.json"
+    earlier = {"earlier_inputs": {"training documents": "another"}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | earlier))
+    assert "other documents than data.source gives now: bayes/seed_1" in warned(tmp_path)
+    assert "separate rows" in warned(tmp_path)
+
+
 def test_seeds_under_other_settings_are_no_repeats(tmp_path):
     add_run(tmp_path, "bayes", 0)
     add_run(tmp_path, "bayes", 1, settings={"train.log_every": 7, "eval.timing_papers": 1})

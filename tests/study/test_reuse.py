@@ -1,5 +1,6 @@
 """What a work folder keeps, sets aside and refuses when the settings or the code change."""
 
+import json
 import sys
 
 import pytest
@@ -155,13 +156,24 @@ def test_an_old_run_resumes_though_its_files_now_read_otherwise_but_only_once(
     start, finished, tmp_path
 ):
     as_first_version(finished)
+    trained_on = finished.read("run.json")["inputs"]["training documents"]
     path = tmp_path / "corpus/train.jsonl"
     path.write_text(path.read_text().replace("cells", "bells", 1))
     assert any("newer text handling" in note for note in start(on_code_change="reuse"))
     assert finished.saved_step() == 20
+    start()
+    assert finished.read("run.json")["earlier_inputs"] == {"training documents": trained_on}
     path.write_text(path.read_text().replace("cells", "bells", 1))
     with pytest.raises(UserError, match="training documents"):
         start(on_code_change="reuse")
+
+
+def test_an_old_run_is_refused_if_its_settings_ask_for_other_documents(start, finished, tmp_path):
+    as_first_version(finished)
+    rows = [{"article": f"Cells grow {n}.", "summary": ["One.", "Two."]} for n in range(9)]
+    (tmp_path / "corpus/train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with pytest.raises(UserError, match="training documents"):
+        start({"data.summary_list": "references"}, "reuse")
 
 
 def test_a_corpus_may_move(start, finished, tmp_path):
