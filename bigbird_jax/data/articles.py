@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 from bigbird_jax.config import DataConfig
 from bigbird_jax.data.documents import Skipped
 from bigbird_jax.data.formats import streams
-from bigbird_jax.data.formats.archives import ARCHIVES, folder_files
+from bigbird_jax.data.formats.archives import ARCHIVES, folder_files, not_read
 from bigbird_jax.data.formats.docx import docx_text
 from bigbird_jax.data.formats.html import html_text
 from bigbird_jax.data.formats.jats import jats_text
@@ -132,9 +132,8 @@ def _files(name: str, notes: list[str]) -> list[File]:
         with path.open("rb") as pipe:
             return [_piped(name, pipe)]
     files, known = folder_files(path).values(), {*READERS, *RECORDS, *REFUSED}
-    if others := [file.name for file in files if file.suffix not in known]:
-        more = f" and {len(others) - 8:,} more" if len(others) > 8 else ""
-        notes.append(f"Not read, as no documents: {', '.join(others[:8])}{more}.")
+    others = [file.name for file in files if file.suffix not in known]
+    notes += not_read(others, "their names show no known format")
     if len(others) == len(files):
         raise UserError(f"The folder {name} holds no documents. {_MEND}")
     return [file for file in files if file.suffix in known]

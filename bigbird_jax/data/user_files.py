@@ -32,9 +32,10 @@ def user_source(path: Path, config: DataConfig) -> Source:
     if path.is_dir() or whole.suffix in archives.ARCHIVES:
         tree = archives.folder_files(path) if path.is_dir() else archives.archive_files(whole)
         found = layouts.find_splits(str(path), tree, config)
-        used = [file.name for items in found.values() for file in layouts.files_of(items)]
+        used = {file.name: file for items in found.values() for file in layouts.files_of(items)}
+        unused = ["/".join(parts) for parts, file in tree.items() if file.name not in used]
         on_disk_files = list(map(Path, used)) if path.is_dir() else [path]
-        notes += _unused(tree, set(used))
+        notes += archives.not_read(unused, "they belong to no split")
     splits: dict[str, Reader] = {
         split: functools.partial(_read, items, split, config, notes)
         for split, items in found.items()
@@ -42,21 +43,22 @@ def user_source(path: Path, config: DataConfig) -> Source:
     return Source(splits, on_disk_files, notes)
 
 
-def _unused(tree: archives.Tree, used: set[str]) -> list[str]:
-    unused = ["/".join(path) for path, file in tree.items() if file.name not in used]
-    more = f" and {len(unused) - 8:,} more" if len(unused) > 8 else ""
-    return [f"Not read, as no file of a split: {', '.join(unused[:8])}{more}."] if unused else []
-
-
 def _read(
     items: Sequence[File | Pair], split: str, config: DataConfig, notes: list[str]
 ) -> Iterator[Document | Skipped]:
     def records() -> Iterator[Record | Skipped]:
         for item in items:
-            if isinstance(item, Pair):
-                yield _pair_record(item, config, notes)
-            else:
-                yield from _file_records(item, config, notes)
+            is_one_paper = isinstance(item, Pair) or (len(items) > 1 and item.suffix == ".json")
+            count = 0
+            try:
+                for record in _records(item, config, notes):
+                    count += 1
+                    yield record
+            except UserError as error:
+                # One paper's file is one record, but a file that breaks off may have held many.
+                if isinstance(error, TooLargeError) or count or not is_one_paper:
+                    raise
+                yield malformed(str(error))
 
     return to_documents(records(), split, config, notes)
 
@@ -65,12 +67,7 @@ def _pair_record(pair: Pair, config: DataConfig, notes: list[str]) -> Record | S
     where = pair.files[0].name
     if len(pair.files) < 2:
         return Skipped("having no file of its name in the other folder", where)
-    try:
-        article, summary = (document_text(file, config.encoding, notes) for file in pair.files)
-    except TooLargeError:
-        raise
-    except UserError as error:
-        return malformed(str(error))
+    article, summary = (document_text(file, config.encoding, notes) for file in pair.files)
     return where, {
         config.id_field or "id": pair.id,
         config.article_field or "article": article,
@@ -78,8 +75,10 @@ def _pair_record(pair: Pair, config: DataConfig, notes: list[str]) -> Record | S
     }
 
 
-def _file_records(file: File, config: DataConfig, notes: list[str]) -> Iterator[Record | Skipped]:
+def _records(file: File | Pair, config: DataConfig, notes: list[str]) -> Iterator[Record | Skipped]:
     """The contents tell the format, since names such as train.txt do not."""
+    if isinstance(file, Pair):
+        return iter([_pair_record(file, config, notes)])
     start = first_bytes(file)
     if NOT_TABLES.match(start) or file.suffix in (".xls", ".ods", ".docx"):
         raise UserError(

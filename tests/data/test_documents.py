@@ -145,6 +145,8 @@ BAD = {
     "deep.xml as XML": "<article>" + "<p>" * 5000 + "</p>" * 5000 + "</article>",
     "deep.html as HTML": "<p>Start.</p>" + "<div>" * 5000 + TEXT,
     "deep.docx as a Word document": docx("<p>" * 5000 + "</p>" * 5000),
+    "open.tex has a \\begin{table} with no": latex(f"One.\\begin{{table}}{TEXT}"),
+    "off.tex has an \\iffalse with no": latex(f"One.\\iffalse {TEXT}"),
     "deep.tex as LaTeX": latex("{" * 5000 + TEXT),
     "loop.tex, with its macros written out, is larger": latex(
         "\\a", "\\def\\a{" + "\\a " * 999 + "}"
@@ -219,8 +221,56 @@ def test_an_exponent_stays_an_exponent(tmp_path):
         "a.xml": "<article><body><msup><mn>10</mn><mn>3</mn></msup></body></article>",
         "a.docx": docx(f"<p><r><t>10</t></r>{raised}</p>"),
         "a.tex": latex("$10^{3}$"),
+        "b.tex": latex(r"10\textsuperscript{3}"),
+        "a.md": "10<sup>3</sup>",
     }.items():
         assert text_of(tmp_path / name, contents) == "10^3", name
+
+
+def test_a_fraction_or_a_root_keeps_its_sign_and_its_brackets(tmp_path):
+    mathml = "<mfrac><mrow>a+b</mrow><msqrt>2</msqrt></mfrac>"
+    word = "<f><num><r><t>a+b</t></r></num><den><rad><deg/><e><r><t>2</t></r></e></rad></den></f>"
+    for name, contents in {"a.html": f"<math>{mathml}</math>", "a.docx": docx(word)}.items():
+        assert text_of(tmp_path / name, contents) == "(a+b)/(\u221a2)", name
+    assert text_of(tmp_path / "a.tex", latex(r"$\frac{a+b}{2}$")) == "(a+b)/2"
+
+
+@pytest.mark.parametrize(
+    ("source", "wanted"),
+    [
+        (r"See \url{a.org/b%20c} or \href{a.org/%20}{ours} now.", "See a.org/b%20c or ours now."),
+        (r"Type \verb|50% {| there.", "Type 50% { there."),
+        ("One.\\begin{verbatim}\n\\end{document}\n\\end{verbatim} Two.", "One. Two."),
+        (r"One.\iffalse \ifx ab \else c \fi private \fi{} Two.", "One. Two."),
+        (r"\newcommand{\dose}[2][5]{#1 #2}\dose{g}, \dose[7]{kg}", "5 g, 7 kg"),
+        (r"\newcommand{\span}[2]{#1 to #2}\span{1} {2} {\bf days}", "1 to 2 days"),
+        (r"$a \oursign b$", "a oursign b"),
+    ],
+)
+def test_latex_keeps_what_a_reader_of_the_paper_would_see(tmp_path, source, wanted):
+    assert text_of(tmp_path / "a.tex", latex(source)) == wanted
+
+
+@pytest.mark.parametrize(
+    ("source", "wanted"),
+    [
+        ("one<br>two", "one two"),
+        ("It is ~~not~~ so.", "It is ~~not~~ so."),
+        (
+            "[Warning]: toxic\n\nSee [this][a].\n\n[a]: http://a.example",
+            "[Warning]: toxic\nSee this.",
+        ),
+    ],
+)
+def test_markdown_loses_no_word_and_joins_none(tmp_path, source, wanted):
+    assert text_of(tmp_path / "a.md", source) == wanted
+
+
+def test_only_a_list_of_cited_works_is_left_out_under_references(tmp_path):
+    about = ["Pointers", "References", "A reference is an alias.", "Conclusion", "Use them."]
+    assert text_of(tmp_path / "a.docx", docx(word_paragraphs(*about))).split("\n") == about
+    paper = word_paragraphs(TEXT, "References", CITED, "Methods", "Mice were bred in 2019.")
+    assert text_of(tmp_path / "a.docx", docx(paper)) == f"{TEXT}\nMethods\nMice were bred in 2019."
 
 
 def test_latex_inputs_only_its_own_folders_files_and_names_what_it_leaves_out(tmp_path):

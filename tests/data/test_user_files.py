@@ -284,6 +284,22 @@ def test_one_malformed_row_is_skipped_with_its_place_and_cause(tmp_path, name, r
     assert "line 3" in skipped.where
 
 
+def test_each_bad_line_is_counted_and_hides_no_record_after_it(tmp_path):
+    lines = [GOOD_RECORD, "oops", "{oops", *[f" {GOOD_RECORD}"] * 2]
+    kinds = list(map(type, read(tmp_path / "a.jsonl", "\n".join(lines))))
+    assert kinds == [Document, Skipped, Skipped, Document, Document]
+    laid_out = json.dumps({"article": "a", "abstract": "b", "cited": [{"id": 1}]}, indent=1)
+    text = "\n".join([laid_out.replace('"a"', "a"), laid_out])
+    assert list(map(type, read(tmp_path / "a.json", text))) == [Skipped, Document]
+
+
+def test_one_bad_row_of_a_json_table_or_one_bad_papers_file_is_skipped(tmp_path):
+    text = '{"columns": ["text", "summary"], "data": [["a"], ["b", "c"]]}'
+    assert list(map(type, read(tmp_path / "a.json", text))) == [Skipped, Document]
+    files = {"jones.json": b'{"text": "\x81"}', "kim.json": GOOD_RECORD}
+    assert list(map(type, read(write_folder(tmp_path / "papers", files)))) == [Skipped, Document]
+
+
 def test_a_text_without_its_summary_is_counted(tmp_path):
     files = {"texts/1.txt": "a", "texts/2.md": "**b**", "abstracts/2.txt": "c"}
     paired, alone = read(write_folder(tmp_path, files))
@@ -305,6 +321,18 @@ def test_windows_1252_is_told_far_into_a_file_and_utf_8_across_two_pieces(tmp_pa
         text = f"article,abstract\n{'a' * padding}\u00e9,b\n"
         (document,), notes = notes_of(tmp_path / "a.csv", text.encode(encoding))
         assert (document.article[-2:], "Windows-1252" in notes) == ("a\u00e9", encoding == "cp1252")
+
+
+def test_windows_1252_is_told_after_any_length_of_ascii(tmp_path):
+    text = "article,abstract\n" + f"{'a' * 10**6},b\n" * 17 + "\u00a35,b\n"
+    assert read(tmp_path / "a.csv", text.encode("cp1252"))[-1].article == "\u00a35"
+
+
+@pytest.mark.parametrize("gap", [1, 3 * PIECE])
+def test_windows_1252_with_utf_8_after_it_is_refused(tmp_path, gap):
+    start = f"article,abstract\ncaf\u00e9,{'b' * gap}\n".encode("cp1252")
+    with pytest.raises(UserError, match="Save it as UTF-8"):
+        read(tmp_path / "a.csv", start + "na\u00efve,b\n".encode())
 
 
 def test_what_is_unpacked_whole_is_refused_if_it_swells(tmp_path, monkeypatch):

@@ -54,6 +54,12 @@ def archive_files(archive: File) -> Tree:
     return _visible({Path(k).parts: File(f"{archive.name}/{k}", *x) for k, x in found.items()})
 
 
+def not_read(names: list[str], reason: str) -> list[str]:
+    """A note that names these files, if there are any."""
+    more = f" and {len(names) - 8:,} more" if len(names) > 8 else ""
+    return [f"Not read, since {reason}: {', '.join(names[:8])}{more}."] if names else []
+
+
 def _open_member(tar: tarfile.TarFile, member: tarfile.TarInfo) -> IO[bytes]:
     return cast(IO[bytes], tar.extractfile(member))
 

@@ -4,12 +4,13 @@ import zipfile
 from typing import Any
 
 from bigbird_jax.data.formats.markup import parse_xml, tag_of
-from bigbird_jax.data.formats.prose import paragraphs, without_references
+from bigbird_jax.data.formats.prose import grouped, paragraphs, without_references
 from bigbird_jax.data.formats.streams import File, open_seekable, read_as, whole_bytes
 
 # Comments, headers and footnotes lie in other parts of the file.
 BODY = "word/document.xml"
 SIGNS = {"p": "\n", "br": " ", "cr": " ", "tab": " ", "noBreakHyphen": "-", "sym": "[?]"}
+EQUATION_PARTS = {"num": "{}/", "den": "{}", "sup": "^{}", "rad": "\u221a{}"}
 LEFT_OUT = {"del", "moveFrom", "Fallback", "pPr"}
 
 
@@ -30,8 +31,10 @@ def _text(element: Any) -> str:
     if _setting(element, "rPr", "vanish") in ("1", "true"):
         return ""
     text = "".join(map(_text, element)) + SIGNS.get(tag, "")
+    if tag in EQUATION_PARTS and text:
+        return EQUATION_PARTS[tag].format(grouped(text))
     # Without a sign, 10 squared would be 102.
-    is_raised = tag == "sup" or _setting(element, "rPr", "vertAlign") == "superscript"
+    is_raised = _setting(element, "rPr", "vertAlign") == "superscript"
     return f"^{text}" if is_raised and text.lstrip("-\u2212")[:1].isdigit() else text
 
 

@@ -31,7 +31,7 @@ def jats_text(file: File, encoding: str, notes: list[str]) -> str:
             BLOCKS,
             # A formula may be given twice, as TeX and as MathML.
             lambda x: tag_of(x) in LEFT_OUT or (tag_of(x) == "tex-math" and len(x.getparent()) > 1),
-            lambda x: tag_of(x) == "xref" and x.get("ref-type", "bibr") in ("bibr", "fn"),
+            lambda x: tag_of(x) == "xref" and x.get("ref-type") in ("bibr", "fn"),
         )
         for path in PARTS
         for part in articles[0].iterfind(path)

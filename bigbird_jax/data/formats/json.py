@@ -15,7 +15,7 @@ LINES = (".jsonl", ".ndjson")
 WRAPPER_KEYS = ("data", "records", "rows", "items", "examples", "papers", "articles", "documents")
 # Files that were joined with `cat` have byte-order marks between their records.
 _SPACE = re.compile(r"[\s\ufeff]*")
-_NEXT_RECORD = re.compile(r"\n(?=\ufeff?\{)")
+_NEXT_LINE, _NEXT_OBJECT = re.compile(r"\n"), re.compile(r"\n(?=\ufeff?\{)")
 
 
 class _NotJsonError(UserError):
@@ -65,7 +65,14 @@ def _table_rows(table: Any, config: DataConfig, where: str, notes: list[str]) ->
     if not isinstance(table, dict) or not all(isinstance(x, list | dict) for x in table.values()):
         return []
     if {"columns", "data"} <= table.keys():
-        return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+        names = list(map(str, table["columns"]))
+        # A row of another length stays a list, and so counts as a malformed record.
+        return [
+            dict(zip(names, row, strict=True))
+            if isinstance(row, list) and len(row) == len(names)
+            else row
+            for row in table["data"]
+        ]
     if not matching("article", table, config):
         rows = list(table.values())
         return (
@@ -123,8 +130,9 @@ class _Scanner:
         return where, value
 
     def skip_record(self) -> None:
-        """Goes on to the next line that opens an object."""
-        while not (found := _NEXT_RECORD.search(self._text, self._at)) and self._read_more():
+        """Goes on to the next line, or to the next object if this one is laid out over many."""
+        end = _NEXT_OBJECT if self._text.startswith("{\n", self._at) else _NEXT_LINE
+        while not (found := end.search(self._text, self._at)) and self._read_more():
             pass
         self._advance(found.end() if found else len(self._text))
         self._file.begin_record(self._line)

@@ -5,15 +5,26 @@ import re
 from pathlib import Path
 from typing import Any
 
-from bigbird_jax.data.formats.prose import CITATION, paragraphs
+from bigbird_jax.data.formats.prose import CITATION, grouped, paragraphs
 from bigbird_jax.data.formats.streams import File, check_size, on_disk, read_as, whole_text
+from bigbird_jax.errors import UserError
 
 # The parser takes some seconds for this much, which is a book.
 LONGEST_SOURCE = 1_000_000
 DEEPEST_MACRO = 4
-LEFT_OUT = "figure table tabular thebibliography comment tikzpicture verbatim lstlisting algorithm"
+_LEFT_OUT = re.compile(
+    r"(?s)\\begin\{((?:figure|table|tabular|thebibliography|comment|tikzpicture|algorithm)\*?)\}"
+    r".*?(?P<end>\\end\{\1\}|\Z)"
+)
+
+
+def _fraction(node: Any, l2tobj: Any) -> str:
+    """Such as "(a+b)/2". pylatexenc passes its converter under the name `l2tobj`."""
+    return "/".join(grouped(l2tobj.node_to_text(part)) for part in node.nodeargd.argnlist)
+
+
 # For each group of commands: their arguments as pylatexenc writes them, and what they become.
-COMMANDS = {
+COMMANDS: dict[str, tuple[str, Any]] = {
     "part chapter section subsection subsubsection paragraph": ("*[{", "\n\n%(3)s\n\n"),
     "title": ("[{", "\n\n%(2)s\n\n"),
     "cite citep citealp parencite autocite footcite": ("*[[{", CITATION),
@@ -22,20 +33,32 @@ COMMANDS = {
     "todo note fixme marginpar footnote thanks label includegraphics author date affiliation "
     "address email bibliography bibliographystyle pagestyle thispagestyle": ("*[{", ""),
     "setkeys setlength addtolength setcounter": ("{{", ""),
-    "maketitle printbibliography today": ("", ""),
-    "texttt textsf mbox url mathbf mathit mathsf mathtt mathcal mathbb": ("{", "%(1)s"),
+    "maketitle printbibliography today tableofcontents appendix newpage clearpage centering "
+    "noindent smallskip medskip bigskip tiny footnotesize small normalsize large Large bf it em "
+    "sc rm tt protect xspace left right big Big displaystyle limits nonumber": ("", ""),
+    "textsuperscript": ("{", "^%(1)s"),
+    "texttt textsf mbox url operatorname boldsymbol bm mathbf mathit mathsf mathtt mathcal mathbb": (
+        "{",
+        "%(1)s",
+    ),
+    "frac dfrac tfrac": ("{{", _fraction),
     "href": ("{{", "%(2)s"),
     "item": ("[", "\n\n%(1)s "),
 }
 _GROUP = r"\{((?:[^{}]|\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+\})*+)\}"
+_OPTION = r"\[[^\[\]]*\]"
 _DEFINITION = re.compile(
     r"\\(?:(?:re)?newcommand\*?|providecommand|def)\s*\{?\\([A-Za-z]+)\}?\s*"
-    rf"(?:\[(\d)\]|((?:#\d)*))\s*{_GROUP}"
+    rf"(?:\[(\d)\]({_OPTION})?|((?:#\d)*))\s*{_GROUP}"
 )
-_COMMENT = re.compile(r"(\\.)|%.*(?:\n[ \t]*(?=\S))?")
-# Such as a method's name, where a style file defines it.
-_COMMAND_AS_WORD = re.compile(r"(?<=[a-z.,] )\\([A-Za-z]+)(?:\{\}|\\)?(?=[.,]| [a-z])")
-_SWITCHED_OFF = re.compile(r"\\iffalse\b.*?(?:\\(?:else|fi)\b|\Z)", re.DOTALL)
+# In an address or in verbatim text, % starts no comment.
+_COMMENT_OR_LITERAL = re.compile(
+    r"(?P<block>\\begin\{(?P<name>verbatim|lstlisting|minted)\}(?s:.*?)(\\end\{(?P=name)\}|\Z))"
+    r"|\\verb\*?(?P<bar>[^\w\s])(?P<verb>.*?)(?P=bar)|(?P<address>\\(?:url|href)\{[^{}\n]*\})"
+    r"|(?P<escape>\\.)|%.*(?:\n[ \t]*(?=\S))?"
+)
+# \iff, and commands with arguments such as \ifthenelse{...}, have no \fi.
+_CONDITIONAL = re.compile(r"(\\(?:iffalse|if(?!f\b)[a-zA-Z]*+(?!\{)|else|fi)(?![a-zA-Z]))")
 
 
 def latex_text(file: File, encoding: str, notes: list[str]) -> str:
@@ -44,9 +67,14 @@ def latex_text(file: File, encoding: str, notes: list[str]) -> str:
     preamble, _, body = source.rpartition(r"\begin{document}")
     title = re.search(rf"\\title(\[.*?\])?\s*{_GROUP}", preamble)
     body = (title[0] if title else "") + body.partition(r"\end{document}")[0]
-    floats = rf"\\begin\{{(({LEFT_OUT.replace(' ', '|')})\*?)\}}.*?(\\end\{{\1\}}|\Z)"
+
+    def left_out(environment: re.Match[str]) -> str:
+        if not environment["end"]:
+            raise UserError(rf"{file.name} has a \begin{{{environment[1]}}} with no \end.")
+        return ""
+
     with read_as("LaTeX", file):
-        text = _converted(re.sub(floats, "", body, flags=re.DOTALL), file.name, notes)
+        text = _converted(_LEFT_OUT.sub(left_out, body), file.name, notes)
     return "\n".join(paragraphs(re.sub(r"(?<!\n)\n(?![ \t]*\n)", " ", text)))
 
 
@@ -62,32 +90,64 @@ def _source(file: File, encoding: str, notes: list[str], folder: Path, seen: set
         return _source(on_disk(path), encoding, notes, folder, seen)
 
     seen.add(Path(file.name).resolve())
-    source = _SWITCHED_OFF.sub("", _COMMENT.sub(r"\1", whole_text(file, encoding, notes)))
+    source = _COMMENT_OR_LITERAL.sub(_without_comment, whole_text(file, encoding, notes))
+    source = _without_switched_off(source, file.name)
     source = re.sub(r"\\(?:input|include)\{([^{}\0]{1,200})\}", included, source)
     check_size(file.name, len(source), LONGEST_SOURCE)
     return source
+
+
+def _without_comment(match: re.Match[str]) -> str:
+    """Nothing for a comment or a block of code. Literal text gets its special signs escaped."""
+    if match["verb"]:
+        return re.sub(r"[%${}&#_]", r"\\\g<0>", match["verb"].replace("\\", r"\textbackslash "))
+    if match["address"]:
+        return re.sub(r"(?<!\\)[%$&#]", r"\\\g<0>", match["address"])
+    return match["escape"] or ""
+
+
+def _without_switched_off(source: str, name: str) -> str:
+    """Without what lies between \\iffalse and its own \\else or \\fi."""
+    kept, depth = [], 0
+    for piece in _CONDITIONAL.split(source):
+        if not depth and piece != r"\iffalse":
+            kept.append(piece)
+        elif piece == r"\fi" or (piece == r"\else" and depth == 1):
+            depth -= 1
+        elif piece != r"\else" and _CONDITIONAL.fullmatch(piece):
+            depth += 1
+    if depth:
+        raise UserError(rf"{name} has an \iffalse with no \fi, which would hide the rest.")
+    return "".join(kept)
 
 
 def _expanded(source: str, name: str) -> str:
     """With the author's own macros written out. The converter would drop them, names and all."""
     known = {command for commands in COMMANDS for command in commands.split()}
     macros = {
-        macro: (int(count or len(marks) // 2), body)
-        for macro, count, marks, body in _DEFINITION.findall(source)
+        macro: (int(count or len(marks) // 2), default, body)
+        for macro, count, default, marks, body in _DEFINITION.findall(source)
         if macro not in known
     }
     source, added = _DEFINITION.sub("", source), 0
 
     def written_out(use: re.Match[str]) -> str:
         nonlocal added
-        (count, body), groups = macros[use[1]], list(re.finditer(_GROUP, use[2]))
-        values = {f"#{i}": group[1] for i, group in enumerate(groups[:count], 1)}
+        count, default, body = macros[use[1]]
+        rest, values = use[2], {}
+        if default:
+            given = re.match(_OPTION, rest)
+            values["#1"] = (given[0] if given else default)[1:-1]
+            rest = rest[given.end() :] if given else rest
+        while len(values) < count and (group := re.match(rf"\s*{_GROUP}", rest)):
+            values[f"#{len(values) + 1}"], rest = group[1], rest[group.end() :]
         pieces = [values.get(piece, piece) for piece in re.split(r"(#\d)", body)]
         added += sum(map(len, pieces))
         check_size(f"{name}, with its macros written out,", added, LONGEST_SOURCE)
-        return "".join(["{", *pieces, "}", *(group[0] for group in groups[count:])])
+        # Another macro may be used in what follows this one's arguments. The next round has it.
+        return "".join(["{", *pieces, "}", rest])
 
-    uses = rf"\\({'|'.join(macros)})(?![A-Za-z])((?:{_GROUP})*)"
+    uses = rf"\\({'|'.join(macros)})(?![A-Za-z])((?:{_OPTION})?(?:\s*{_GROUP})*)"
     for _ in range(DEEPEST_MACRO if macros else 0):
         source = re.sub(uses, written_out, source)
     return source
@@ -104,8 +164,18 @@ def _converted(source: str, name: str, notes: list[str]) -> str:
         parsing.add_context_category(commands, specs, prepend=True)
         texts = [latex2text.MacroTextSpec(x, text) for x in commands.split()]
         writing.add_context_category(commands, texts, prepend=True)
-    words = dict.fromkeys(_COMMAND_AS_WORD.findall(source))
-    if unknown := [f"\\{x}" for x in words if writing.get_macro_spec(x) is None]:
-        notes.append(f"Warning: {name}: unknown commands were left out: {', '.join(unknown[:8])}.")
+    unknown: dict[str, None] = {}
+
+    def unknown_command(node: Any) -> str:
+        # In a formula it is a sign, and "a \lessapprox b" is not "a b".
+        if node.parsing_state.in_math_mode:
+            return f" {node.macroname} "
+        unknown[f"\\{node.macroname}"] = None
+        return ""
+
+    writing.set_unknown_macro_spec(latex2text.MacroTextSpec("", unknown_command))
     converter = latex2text.LatexNodes2Text(writing, strict_latex_spaces=True)
-    return str(converter.latex_to_text(source, latex_context=parsing))
+    prose = str(converter.latex_to_text(source, latex_context=parsing))
+    if unknown:
+        notes.append(f"Warning: {name}: unknown commands were left out: {', '.join(unknown)}.")
+    return prose

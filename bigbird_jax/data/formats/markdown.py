@@ -16,18 +16,25 @@ FRONT_MATTER = re.compile(r"\A---\n[\w-]+:.*\n(?:(?:[\w-]+:.*|[ \t#].*|- .*|)\n)
 # Pandoc's rule, which tells a formula from two prices.
 FORMULA = re.compile(r"\$(?! )[^$\n]+(?<! )\$(?!\d)")
 NOT_PROSE = re.compile(r"<!--(?:(?!<!--).)*?-->|<(script|style)\b(?:(?!<\1).)*?</\1>", re.DOTALL)
+SEPARATING_TAGS = {"br", "hr", "p", "li", "td", "th"}
+EXPONENT = re.compile(r"<sup>(?=[-\u2212+]?\d)")
+# The parser would take "[^1]: Sic" or "[Note]: important" for a link's address, and drop it.
+FOOTNOTE_LABEL = re.compile(r"(?m)^\[\^[^\]\n]+\]:")
+NOT_A_LINK = re.compile(r"(?m)^(?=\[[^\]\n]+\]: *\w+\.?$)")
 DEEPEST = 20
 
 
 def markdown_text(file: File, encoding: str, notes: list[str]) -> str:
     """The prose, without front matter, fenced code, images, HTML tags or links' addresses."""
     source = FRONT_MATTER.sub("", whole_text(file, encoding, notes))
-    source = HTML_TAG.sub("", NOT_PROSE.sub("", source))
+    source = NOT_A_LINK.sub(r"\\", FOOTNOTE_LABEL.sub("", source))
+    source = EXPONENT.sub("^", NOT_PROSE.sub("", source))
+    source = HTML_TAG.sub(lambda tag: " " if tag[1] in SEPARATING_TAGS else "", source)
     # In a formula, * and _ are no emphasis.
     source = FORMULA.sub(lambda formula: re.sub(r"[*_\\]", r"\\\g<0>", formula[0]), source)
-    # An indented paragraph is more often pasted prose than code, and a footnote is no link.
-    parser = markdown_it.MarkdownIt("js-default", {"maxNesting": DEEPEST}).disable("code")
-    blocks = parser.parse(re.sub(r"(?m)^\[\^[^\]\n]+\]:", "", source))
+    parser = markdown_it.MarkdownIt("js-default", {"maxNesting": DEEPEST})
+    # An indented paragraph is more often pasted prose than code. Struck words keep their ~~.
+    blocks = parser.disable(["code", "strikethrough"]).parse(source)
     if fenced := sum(block.type == "fence" for block in blocks):
         notes.append(f"{file.name}: fenced blocks of code were left out: {fenced}.")
     if any(block.level >= DEEPEST - 1 for block in blocks):

@@ -5,8 +5,10 @@ import re
 from collections.abc import Callable, Container
 from typing import Any
 
-from bigbird_jax.data.formats.prose import CITATION
+from bigbird_jax.data.formats.prose import CITATION, grouped
 
+# The sign between the two parts of a MathML power or fraction.
+BETWEEN_PARTS = {"msup": "^", "mfrac": "/"}
 _NUMBERS = re.compile(r"[\[(]?\d+([,\u2013 -]+\d+)*[\])]?")
 
 
@@ -45,6 +47,8 @@ def text_of(
     # Without a sign, 10 squared would be 102.
     if tag == "sup" and re.match(r"[-\u2212+]?\d", text):
         return f"^{text}"
-    if tag in ("msup", "mfrac") and len(element) == 2:
-        return ("^" if tag == "msup" else "/").join(pieces[1::2])
+    if tag in BETWEEN_PARTS and len(element) == 2:
+        return BETWEEN_PARTS[tag].join(map(grouped, pieces[1::2]))
+    if tag == "msqrt":
+        return f"\u221a{grouped(text)}"
     return f"\n{text}\n" if tag in blocks else text

@@ -8,7 +8,10 @@ _NUMBER = r"(?:[\dIVX]+\.? )?"
 _REFERENCES = re.compile(
     rf"{_NUMBER}(references( cited| and notes)?|bibliography|(literature|works) cited):?", re.I
 )
-_APPENDIX = re.compile(r"(Appendi|APPENDI|Supplement|SUPPLEMENT|A\.? [A-Z][a-z]+)[^,.]{0,60}$")
+# The heading of a section that follows the references.
+_LATER_SECTION = re.compile(
+    r"((?i:appendi|supplement|(online |materials and )?methods$)|A\.? [A-Z][a-z]+)[^,.]{0,60}$"
+)
 _YEAR = re.compile(r"\b(1[89]|20)\d\d[a-z]?\b")
 # Each entry of a reference list has a year, so this many characters without one are past its end.
 LONGEST_ENTRY = 1000
@@ -24,6 +27,12 @@ def paragraphs(text: str) -> list[str]:
     return [line for line in lines if line]
 
 
+def grouped(term: str) -> str:
+    """Part of a formula, in brackets unless it is one number or name."""
+    term = term.strip()
+    return term if re.fullmatch(r"[-\u2212+]?[\w.]*", term) else f"({term})"
+
+
 def without_references(lines: list[str], name: str, notes: list[str]) -> list[str]:
     """The lines but for the list under the last heading such as "References"."""
     headings = [i for i, line in enumerate(lines) if _REFERENCES.fullmatch(line)]
@@ -36,12 +45,16 @@ def without_references(lines: list[str], name: str, notes: list[str]) -> list[st
         since_year = 0 if has_year else since_year + len(lines[i])
         if since_year > LONGEST_ENTRY:
             break
-        if not has_year and _APPENDIX.match(lines[i]) and is_complete(lines[i - 1]):
+        if not has_year and _LATER_SECTION.match(lines[i]) and is_complete(lines[i - 1]):
             end = i - 1
             break
         end = i if has_year else end
     else:
         end = len(lines) - 1
-    if count := sum(len(line.split()) for line in lines[start + 1 : end + 1]):
+    entries = lines[start + 1 : end + 1]
+    if entries and not any(map(_YEAR.search, entries)):
+        # A section about references, as in a paper on programming, is no list of them.
+        return lines
+    if count := sum(len(line.split()) for line in entries):
         notes.append(f"{name}: {count:,} words under {lines[start]!r} were left out.")
     return lines[:start] + lines[end + 1 :]

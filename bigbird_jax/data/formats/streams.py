@@ -3,7 +3,6 @@
 import codecs
 import contextlib
 import io
-import itertools
 import json
 import re
 import tempfile
@@ -12,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
-import charset_normalizer
+from charset_normalizer import from_bytes
 from xopen import xopen
 
 from bigbird_jax.errors import UserError
@@ -22,6 +21,7 @@ RECORD_LIMIT = 16_000_000
 # What must be unpacked whole may grow to this many bytes, or to this many times its own size.
 UNPACKED_LIMIT, RATIO_LIMIT = 256_000_000, 100
 PIECE = 1 << 16
+GUESSED = "UTF-8 or Windows-1252"
 _MEND = "Save it as UTF-8, or name its encoding in data.encoding."
 
 
@@ -144,36 +144,20 @@ def whole_text(file: File, encoding: str, notes: list[str]) -> str:
 def open_text(file: File, encoding: str, notes: list[str]) -> Iterator["Text"]:
     """The file's text. `encoding` is for a file that is not marked as Unicode, and may be empty."""
     marked = json.detect_encoding(first_bytes(file))
-    encoding = marked if marked != "utf-8" else encoding or _encoding_of(file, notes)
     with open_bytes(file) as stream:
-        yield Text(stream, file.name, encoding)
-
-
-def _encoding_of(file: File, notes: list[str]) -> str:
-    """UTF-8 or Windows-1252, by the first line in which they would differ."""
-    with open_bytes(file) as stream:
-        pieces = itertools.islice(iter(lambda: stream.read(PIECE), b""), RECORD_LIMIT // PIECE)
-        piece = next((piece for piece in pieces if not piece.isascii()), b"")
-    # The last character of a full piece may be cut in two.
-    piece = piece.rstrip(bytes(range(128, 256))) if len(piece) == PIECE else piece
-    line = next((line for line in piece.splitlines() if not line.isascii()), b"")
-    # Left to rank them, the library takes one short UTF-8 text in twenty for Windows-1252.
-    fitting = charset_normalizer.from_bytes(line, cp_isolation=["utf_8", "cp1252"], threshold=0.5)
-    if [match.encoding for match in fitting] != ["cp1252"]:
-        return "UTF-8"
-    notes.append(
-        f"{file.name} is not UTF-8, and was read as Windows-1252. If that is wrong, set "
-        "data.encoding."
-    )
-    return "Windows-1252"
+        yield Text(stream, file.name, encoding if marked == "utf-8" else marked, notes)
 
 
 class Text:
-    """Text with Unix line ends, which refuses to go on with a record above the limit."""
+    """Text with Unix line ends, which refuses to go on with a record above the limit.
 
-    def __init__(self, stream: IO[bytes], name: str, encoding: str) -> None:
-        self.name, self._stream, self._encoding = name, stream, encoding
-        self._decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
+    With no `encoding`, the first piece that is not ASCII decides between UTF-8 and Windows-1252.
+    """
+
+    def __init__(self, stream: IO[bytes], name: str, encoding: str, notes: list[str]) -> None:
+        self.name, self._stream, self._encoding, self._notes = name, stream, encoding, notes
+        self._decoder = codecs.getincrementaldecoder(encoding or "UTF-8")()
+        self._line_ends = io.IncrementalNewlineDecoder(None, translate=True)
         self._line, self._record_line, self._record_size = 1, 1, 0
 
     def begin_record(self, line: int) -> None:
@@ -186,7 +170,7 @@ class Text:
         while data and not text:
             data = self._stream.read(max(PIECE, min(size, RECORD_LIMIT - self._record_size)))
             try:
-                text = self._decoder.decode(data, not data)
+                text = self._line_ends.decode(self._decode(data), final=not data)
             except UnicodeError as error:
                 line = self._line + data[: getattr(error, "start", 0)].count(b"\n")
                 raise UserError(
@@ -209,3 +193,24 @@ class Text:
             start.append(rest)
         if last := "".join(start):
             yield last
+
+    def _decode(self, data: bytes) -> str:
+        if not self._encoding and not data.isascii():
+            # The piece may end inside its only character of several bytes.
+            data += self._stream.read(3)
+            self._encoding = "UTF-8"
+            # Left to rank the two, the library takes some short UTF-8 texts for Windows-1252.
+            if not _is_not_western(data) and from_bytes(data, cp_isolation=["cp1252"], threshold=1):
+                self._encoding, self._decoder = GUESSED, codecs.getincrementaldecoder("cp1252")()
+                self._notes.append(
+                    f"{self.name} is not UTF-8, and was read as Windows-1252. If that is wrong, "
+                    "set data.encoding."
+                )
+        elif self._encoding == GUESSED and _is_not_western(data):
+            raise UserError(f"{self.name} is neither UTF-8 nor all Windows-1252. {_MEND}")
+        return self._decoder.decode(data, not data)
+
+
+def _is_not_western(data: bytes) -> bool:
+    """Whether it holds UTF-8, or a word that Windows-1252 would spell in accented letters alone."""
+    return not data.decode(errors="ignore").isascii() or bool(re.search(rb"[\xc0-\xff]{5}", data))
