@@ -3,6 +3,7 @@
 import collections
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from bigbird_jax.config import DataConfig
@@ -21,7 +22,7 @@ FOLDER_NAMES = {
 }
 DATA_SUFFIXES = (
     *(".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".tab", ".txt"),
-    *(".parquet", ".pq", ".arrow", ".xlsx"),
+    *(".parquet", ".pq", ".arrow", ".feather", ".xlsx"),
 )
 # What lies beside the data, as `save_to_disk` and people leave it.
 _NOT_DATA = re.compile(
@@ -72,7 +73,8 @@ def _find_tables(name: str, tree: Tree) -> dict[str, list[File]]:
 
 def _find_unsplit(name: str, tree: Tree) -> list[File]:
     """The one file of records, its shards, or a JSON file for each paper."""
-    files = [file for path, file in tree.items() if _is_data(path, file)]
+    # pandas gives the table in papers.csv.tar.gz the archive's own name.
+    files = [x for path, x in tree.items() if _is_data(path, x) or path[-1] == Path(name).name]
     if not files or (len(files) > 1 and all(file.suffix == ".txt" for file in files)):
         raise UserError(
             f"{name} has no train, validation or test file, no other file of records such as "

@@ -20,8 +20,13 @@ from bigbird_jax.data.layouts import Pair
 from bigbird_jax.data.records import Record, malformed, to_documents
 from bigbird_jax.errors import UserError
 
-BY_FIRST_BYTES = {b"PAR1": parquet_records, b"\xff" * 4: arrow_records, b"PK\x03\x04": xlsx_records}
-NOT_TABLES = re.compile(rb"%PDF|\{\\rtf|\xd0\xcf\x11\xe0|ARROW1|SQLite|\x1f\x8b|7z\xbc|\x80\x04")
+BY_FIRST_BYTES = {
+    b"PAR1": parquet_records,
+    b"\xff" * 4: arrow_records,
+    b"ARROW1": arrow_records,
+    b"PK\x03\x04": xlsx_records,
+}
+NOT_TABLES = re.compile(rb"%PDF|\{\\rtf|\xd0\xcf\x11\xe0|SQLite|\x1f\x8b|7z\xbc|\x80\x04")
 
 
 def user_source(path: Path, config: DataConfig) -> Source:
@@ -82,11 +87,13 @@ def _records(file: File | Pair, config: DataConfig, notes: list[str]) -> Iterato
     start = first_bytes(file)
     if NOT_TABLES.match(start) or file.suffix in (".xls", ".ods", ".docx"):
         raise UserError(
-            f"{file.name} is not JSON, JSON Lines, CSV, TSV, Parquet, an Arrow stream or .xlsx. "
+            f"{file.name} is not JSON, JSON Lines, CSV, TSV, Parquet, Arrow or .xlsx. "
             "Save it as one of them."
         )
+    for signature, reader in BY_FIRST_BYTES.items():
+        if start.startswith(signature):
+            return reader(file, config, notes)
     # Without marks, spaces and the zero bytes of UTF-16, any encoding starts as ASCII does.
     first = start.translate(None, b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n")[:2]
     is_json = first in (b'{"', b"[{", b"[]", b"") or "json" in file.suffix
-    reader = BY_FIRST_BYTES.get(start[:4], json_records if is_json else csv_records)
-    return reader(file, config, notes)
+    return (json_records if is_json else csv_records)(file, config, notes)

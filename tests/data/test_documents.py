@@ -145,7 +145,8 @@ BAD = {
     "deep.xml as XML": "<article>" + "<p>" * 5000 + "</p>" * 5000 + "</article>",
     "deep.html as HTML": "<p>Start.</p>" + "<div>" * 5000 + TEXT,
     "deep.docx as a Word document": docx("<p>" * 5000 + "</p>" * 5000),
-    "open.tex has a \\begin{table} with no": latex(f"One.\\begin{{table}}{TEXT}"),
+    "code.tex as LaTeX: a \\begin{verbatim} has no": latex(f"One.\\begin{{verbatim}}{TEXT}"),
+    "open.tex as LaTeX: a \\begin{table} has no": latex(f"One.\\begin{{table}}{TEXT}"),
     "off.tex has an \\iffalse with no": latex(f"One.\\iffalse {TEXT}"),
     "deep.tex as LaTeX": latex("{" * 5000 + TEXT),
     "loop.tex, with its macros written out, is larger": latex(
@@ -244,7 +245,12 @@ def test_a_fraction_or_a_root_keeps_its_sign_and_its_brackets(tmp_path):
         (r"One.\iffalse \ifx ab \else c \fi private \fi{} Two.", "One. Two."),
         (r"\newcommand{\dose}[2][5]{#1 #2}\dose{g}, \dose[7]{kg}", "5 g, 7 kg"),
         (r"\newcommand{\span}[2]{#1 to #2}\span{1} {2} {\bf days}", "1 to 2 days"),
-        (r"$a \oursign b$", "a oursign b"),
+        (r"$a \oursign b$, $\neg c$, d \textless{} e", "a oursign b, \u00acc, d < e"),
+        (r"$2^{n+1}$ or $1\frac{1}{2}$", "2^(n+1) or 1 1/2"),
+        (r"\SI{3.5}{\milli\second}", "3.5 milli second"),
+        (r"\newif\ifdraft\ifdraft private \else Public.\fi", "Public."),
+        (r"\newif\iffinal\finaltrue\iffinal Public.\else private\fi", "Public."),
+        (r"\vskip 0.3in\begin{minipage}{0.4\textwidth}\parbox{3cm}{One.}\end{minipage}", "One."),
     ],
 )
 def test_latex_keeps_what_a_reader_of_the_paper_would_see(tmp_path, source, wanted):
@@ -255,7 +261,8 @@ def test_latex_keeps_what_a_reader_of_the_paper_would_see(tmp_path, source, want
     ("source", "wanted"),
     [
         ("one<br>two", "one two"),
-        ("It is ~~not~~ so.", "It is ~~not~~ so."),
+        ("2*3*4 grids[^1]", "2*3*4 grids"),
+        (f"Cells.\n\n# References\n\n{CITED}", "Cells."),
         (
             "[Warning]: toxic\n\nSee [this][a].\n\n[a]: http://a.example",
             "[Warning]: toxic\nSee this.",
@@ -271,6 +278,66 @@ def test_only_a_list_of_cited_works_is_left_out_under_references(tmp_path):
     assert text_of(tmp_path / "a.docx", docx(word_paragraphs(*about))).split("\n") == about
     paper = word_paragraphs(TEXT, "References", CITED, "Methods", "Mice were bred in 2019.")
     assert text_of(tmp_path / "a.docx", docx(paper)) == f"{TEXT}\nMethods\nMice were bred in 2019."
+
+
+def test_struck_out_words_are_left_out(tmp_path):
+    struck = "<r><t>It is </t></r><r><rPr><strike/></rPr><t>not </t></r><r><t>safe.</t></r>"
+    for name, contents in {
+        "a.md": "It is ~~not~~ safe.",
+        "a.html": "<p>It is <s>not</s> safe.</p>",
+        "a.xml": "<article><body>It is <strike>not</strike> safe.</body></article>",
+        "a.tex": latex(r"It is \sout{not} \deleted{very} \replaced{safe}{sound}."),
+        "a.docx": docx(f"<p>{struck}</p>"),
+    }.items():
+        assert text_of(tmp_path / name, contents) == "It is safe.", name
+
+
+def test_words_symbol_font_gives_greek_letters(tmp_path):
+    run = '<r><rPr><rFonts hAnsi="Symbol" ascii="Symbol"/></rPr><t>m</t></r><r><t>g </t></r>'
+    inserted = '<r><sym font="Symbol" char="F0A3"/><sym font="Wingdings" char="F06D"/></r>'
+    assert text_of(tmp_path / "a.docx", docx(f"<p>{run}{inserted}</p>")) == "\u03bcg \u2264[?]"
+
+
+def test_a_formula_that_is_a_script_or_an_image_leaves_its_text_or_a_mark(tmp_path):
+    page = '<p>At <script type="math/tex">p<0.05</script> or <img alt="p<0.01"></p>'
+    assert text_of(tmp_path / "a.html", page) == "At p<0.05 or p<0.01"
+    formula = rf"<tex-math>{latex('$b=3$')}</tex-math>"
+    cited = '<xref ref-type="bibr"><sup>3</sup></xref>'
+    article = f"<article><body>In 2019{cited} {formula} <inline-graphic/> mg</body></article>"
+    assert text_of(tmp_path / "a.xml", article) == "In 2019 $b=3$ [?] mg"
+
+
+def test_a_page_is_read_in_the_encoding_that_it_names_and_from_its_one_article(tmp_path):
+    page = '<meta charset="iso-8859-2"><div>Accept cookies</div>'
+    page += "<article><p>\u0141\u00f3d\u017a</p>"
+    assert text_of(tmp_path / "a.html", page.encode("iso-8859-2")) == "\u0141\u00f3d\u017a"
+
+
+def test_latex_reads_its_parts_however_they_are_named(tmp_path):
+    write_folder(tmp_path, {"a.tex": latex("Two."), "s/b.tex": "Three.", "s/c.tex": "Four."})
+    source = latex(r"One. \subfile{a} \import{s/}{b} \input s/c Five.")
+    assert text_of(tmp_path / "main.tex", source).split() == [
+        "One.",
+        "Two.",
+        "Three.",
+        "Four.",
+        "Five.",
+    ]
+
+
+def test_only_a_small_raised_number_in_a_pdf_is_an_exponent(tmp_path):
+    page = "We counted 103 flasks with 10) Tj /F 6 Tf 4 Ts (3) Tj /F 9 Tf 0 Ts ( cells."
+    assert text_of(tmp_path / "a.pdf", pdf(page)) == "We counted 103 flasks with 10^3 cells."
+
+
+def test_a_line_of_the_contents_does_not_hide_the_paper(tmp_path):
+    page = "Contents\nReferences\n" + "The pond froze in 2019.\n" * 9 + TEXT
+    assert TEXT in text_of(tmp_path / "a.pdf", pdf(page))
+
+
+def test_a_pdf_keeps_a_hyphen_before_a_number_or_a_conjunction(tmp_path):
+    text = text_of(tmp_path / "a.pdf", pdf("We ran the pre-\nand post-test for COVID-\n19 cases."))
+    assert text == "We ran the pre- and post-test for COVID-19 cases."
 
 
 def test_latex_inputs_only_its_own_folders_files_and_names_what_it_leaves_out(tmp_path):

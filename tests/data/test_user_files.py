@@ -10,6 +10,7 @@ import zipfile
 import numpy as np
 import openpyxl
 import pyarrow
+import pyarrow.feather
 import pyarrow.ipc
 import pyarrow.parquet
 import pytest
@@ -61,6 +62,12 @@ def arrow(rows):
     file, columns = io.BytesIO(), pyarrow.Table.from_pylist(rows)
     with pyarrow.ipc.new_stream(file, columns.schema) as writer:
         writer.write_table(columns, 2)
+    return file.getvalue()
+
+
+def feather(rows):
+    file = io.BytesIO()
+    pyarrow.feather.write_feather(pyarrow.Table.from_pylist(rows), file)
     return file.getvalue()
 
 
@@ -168,6 +175,8 @@ def as_files(rows):
         "a.xlsx": workbook(rows, title=["My papers"]),
         "a.parquet": parquet(rows),
         "a.arrow": arrow(rows),
+        "a.feather": feather(rows),
+        "a.csv.tar.gz": gzip.compress(tarred({"a.csv.tar.gz": table(rows)})),
         "a.zip": zipped({"papers.csv": table(rows), "README.txt": "Mine."}),
         "b.zip": zipped({"papers.xlsx": workbook(rows)}),
         "a.tar.zst": zstd(tarred({"corpus/papers.jsonl.gz": gzip.compress(lines)})),

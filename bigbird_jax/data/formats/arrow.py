@@ -12,6 +12,8 @@ def arrow_records(file: File, config: DataConfig, notes: list[str]) -> Iterator[
     import pyarrow.ipc
 
     with read_as("an Arrow stream", file), open_seekable(file) as stream:
+        # Arrow's file format, also called Feather, is a stream after 8 bytes.
+        stream.seek(8 if stream.read(6) == b"ARROW1" else 0)
         batches = pyarrow.ipc.open_stream(stream)
         columns = used_fields(batches.schema.names, config, file.name)
         rows = (x.select(columns).slice(i, 1) for x in batches for i in range(len(x)))

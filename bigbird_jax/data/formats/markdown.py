@@ -5,6 +5,7 @@ import re
 import markdown_it
 from markdown_it.token import Token
 
+from bigbird_jax.data.formats.prose import without_references
 from bigbird_jax.data.formats.streams import File, whole_text
 
 HTML_TAG = re.compile(
@@ -13,13 +14,13 @@ HTML_TAG = re.compile(
 )
 # Front matter has a setting, or more of one, on each line. A paragraph between two rules has not.
 FRONT_MATTER = re.compile(r"\A---\n[\w-]+:.*\n(?:(?:[\w-]+:.*|[ \t#].*|- .*|)\n)*?(---|\.\.\.)\n")
-# Pandoc's rule, which tells a formula from two prices.
-FORMULA = re.compile(r"\$(?! )[^$\n]+(?<! )\$(?!\d)")
+# Pandoc's rule, which tells a formula from two prices, or a product such as 2*3.
+FORMULA = re.compile(r"\$(?! )[^$\n]+(?<! )\$(?!\d)|(?<=\d)\*(?=\d)")
 NOT_PROSE = re.compile(r"<!--(?:(?!<!--).)*?-->|<(script|style)\b(?:(?!<\1).)*?</\1>", re.DOTALL)
 SEPARATING_TAGS = {"br", "hr", "p", "li", "td", "th"}
 EXPONENT = re.compile(r"<sup>(?=[-\u2212+]?\d)")
 # The parser would take "[^1]: Sic" or "[Note]: important" for a link's address, and drop it.
-FOOTNOTE_LABEL = re.compile(r"(?m)^\[\^[^\]\n]+\]:")
+FOOTNOTE_LABEL = re.compile(r"(?m)^\[\^[\w-]+\]:|\[\^\d+\]")
 NOT_A_LINK = re.compile(r"(?m)^(?=\[[^\]\n]+\]: *\w+\.?$)")
 DEEPEST = 20
 
@@ -33,16 +34,23 @@ def markdown_text(file: File, encoding: str, notes: list[str]) -> str:
     # In a formula, * and _ are no emphasis.
     source = FORMULA.sub(lambda formula: re.sub(r"[*_\\]", r"\\\g<0>", formula[0]), source)
     parser = markdown_it.MarkdownIt("js-default", {"maxNesting": DEEPEST})
-    # An indented paragraph is more often pasted prose than code. Struck words keep their ~~.
-    blocks = parser.disable(["code", "strikethrough"]).parse(source)
+    # An indented paragraph is more often pasted prose than code.
+    blocks = parser.disable("code").parse(source)
     if fenced := sum(block.type == "fence" for block in blocks):
         notes.append(f"{file.name}: fenced blocks of code were left out: {fenced}.")
     if any(block.level >= DEEPEST - 1 for block in blocks):
         notes.append(f"Warning: {file.name}: text nested {DEEPEST} levels deep was left out.")
-    return "\n".join("".join(map(_prose, block.children)) for block in blocks if block.children)
+    lines = [_prose(block.children) for block in blocks if block.children]
+    return "\n".join(without_references(lines, file.name, notes))
 
 
-def _prose(token: Token) -> str:
-    if token.type in ("text", "code_inline"):
-        return token.content
-    return " " if token.type.endswith("break") else ""
+def _prose(tokens: list[Token]) -> str:
+    pieces, is_struck_out = [], False
+    for token in tokens:
+        if token.type in ("s_open", "s_close"):
+            is_struck_out = token.type == "s_open"
+        elif token.type.endswith("break"):
+            pieces.append(" ")
+        elif token.type in ("text", "code_inline") and not is_struck_out:
+            pieces.append(token.content)
+    return " ".join("".join(pieces).split())

@@ -9,7 +9,7 @@ from bigbird_jax.data.formats.prose import CITATION, grouped
 
 # The sign between the two parts of a MathML power or fraction.
 BETWEEN_PARTS = {"msup": "^", "mfrac": "/"}
-_NUMBERS = re.compile(r"[\[(]?\d+([,\u2013 -]+\d+)*[\])]?")
+_NUMBERS = re.compile(r"\^?[\[(]?\d+([,\u2013 -]+\d+)*[\])]?")
 
 
 def parse_xml(data: bytes) -> Any:

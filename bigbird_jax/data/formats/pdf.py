@@ -7,6 +7,7 @@ import itertools
 import re
 import unicodedata
 import zlib
+from typing import Any
 
 from bigbird_jax.data.formats.prose import without_references
 from bigbird_jax.data.formats.streams import (
@@ -60,7 +61,10 @@ def pdf_text(file: File, encoding: str, notes: list[str]) -> str:
             "and were left out. They may be scans or figures."
         )
     lines = without_references(_without_running_heads(legible), file.name, notes)
-    return unwrap(_with_whole_words("\n".join(lines)))
+    # Lines are joined first, while their lengths still show which of them were full.
+    return _with_whole_words(
+        unwrap(re.sub(r"(?<=\w)-\n(?=\w)", f"{SOFT_HYPHEN}\n", "\n".join(lines)))
+    )
 
 
 def _pages(file: File) -> list[str]:
@@ -80,7 +84,7 @@ def _pages(file: File) -> list[str]:
             raise
         with document:
             for page in document:
-                text = page.get_textpage().get_text_range()
+                text = _with_exponents(page.get_textpage())
                 size += len(text)
                 check_size(file.name, size)
                 has_image = any(page.get_objects([pypdfium2.raw.FPDF_PAGEOBJ_IMAGE]))
@@ -88,6 +92,24 @@ def _pages(file: File) -> list[str]:
                 pages.append("" if is_scan else _with_plain_letters(text))
                 page.close()
     return pages
+
+
+def _with_exponents(page: Any) -> str:
+    """The page's text, with ^ before a small raised number. Otherwise 10 squared would be 102."""
+    from pypdfium2.raw import FPDFText_GetCharIndexFromTextIndex
+
+    def sign(gap: re.Match[str]) -> str:
+        places = [FPDFText_GetCharIndexFromTextIndex(page, i) for i in (gap.end() - 1, gap.end())]
+        if min(places) < 0:
+            return ""
+        (_, bottom, _, top), (_, next_bottom, _, next_top) = (
+            page.get_charbox(place, loose=True) for place in places
+        )
+        height = top - bottom
+        is_raised = 0.2 * height < next_bottom - bottom < height
+        return "^" if is_raised and next_top - next_bottom < 0.9 * height else ""
+
+    return re.sub(r"(?<=\d)(?=[-\u2212]?\d)", sign, page.get_text_range())
 
 
 def _check_sizes(data: bytes, name: str) -> None:
@@ -160,21 +182,28 @@ def _without_running_heads(pages: list[str]) -> list[str]:
 
 
 def _with_whole_words(text: str) -> str:
-    """Moves each word that a line's end broke to the next line. A compound keeps its hyphen."""
+    """Joins each word that a line's end broke. A compound keeps its hyphen."""
     own = set(re.findall(r"\w+(?:-\w+)?", text.lower()))
 
     def whole(match: re.Match[str]) -> str:
-        start, first, second = match.groups()
-        parts = first.lower(), second.lower()
-        if "-".join(parts) in own or "".join(parts) in own:
-            is_compound = "-".join(parts) in own
-        elif not (first[-1].islower() and second[0].islower()):
-            is_compound = not (first + second).isupper()
-        else:
-            is_compound = "".join(parts) not in _english() and _english().issuperset(parts)
-        return f"\n{start}{first}{'-' if is_compound else ''}{second}"
+        first, second = match.groups()
+        joined, compound = first + second, f"{first}-{second}"
+        if compound.lower() in own:
+            return compound
+        if joined.lower() in own:
+            return joined
+        if not (first[-1].islower() and second[0].islower()):
+            return joined if joined.isupper() and joined.isalpha() else compound
+        if joined.lower() in _english():
+            return joined
+        if second in ("and", "or", "to"):
+            # As in "pre- and post-test".
+            return f"{first}- {second}"
+        return compound if {first.lower(), second.lower()} <= _english() else joined
 
-    return re.sub(r"(?:^|\s)(\S{0,40}?)\b(\w+)-\n(\w+)", whole, text).strip()
+    text = re.sub(rf"\b(\w+){SOFT_HYPHEN}\s(\w+)", whole, text)
+    # A word that runs over three lines has a second break.
+    return re.sub(rf"{SOFT_HYPHEN}\s", "", text).strip()
 
 
 @functools.cache

@@ -51,10 +51,10 @@ def without_references(lines: list[str], name: str, notes: list[str]) -> list[st
         end = i if has_year else end
     else:
         end = len(lines) - 1
-    entries = lines[start + 1 : end + 1]
-    if entries and not any(map(_YEAR.search, entries)):
-        # A section about references, as in a paper on programming, is no list of them.
+    listed = " ".join(lines[start + 1 : end + 1])
+    has_few_years = len(listed) >= len(_YEAR.findall(listed)) * LONGEST_ENTRY / 2
+    if has_few_years or len(listed) > 10 * sum(map(len, lines[:start])):
+        # The heading is a section's subject, or a line of the contents with the paper after it.
         return lines
-    if count := sum(len(line.split()) for line in entries):
-        notes.append(f"{name}: {count:,} words under {lines[start]!r} were left out.")
+    notes.append(f"{name}: {len(listed.split()):,} words under {lines[start]!r} were left out.")
     return lines[:start] + lines[end + 1 :]

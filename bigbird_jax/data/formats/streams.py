@@ -22,7 +22,7 @@ RECORD_LIMIT = 16_000_000
 UNPACKED_LIMIT, RATIO_LIMIT = 256_000_000, 100
 PIECE = 1 << 16
 GUESSED = "UTF-8 or Windows-1252"
-_MEND = "Save it as UTF-8, or name its encoding in data.encoding."
+_MEND = "Save it as UTF-8, or name its encoding in data.encoding or --encoding."
 
 
 class File(NamedTuple):
@@ -204,7 +204,7 @@ class Text:
                 self._encoding, self._decoder = GUESSED, codecs.getincrementaldecoder("cp1252")()
                 self._notes.append(
                     f"{self.name} is not UTF-8, and was read as Windows-1252. If that is wrong, "
-                    "set data.encoding."
+                    "set data.encoding or --encoding."
                 )
         elif self._encoding == GUESSED and _is_not_western(data):
             raise UserError(f"{self.name} is neither UTF-8 nor all Windows-1252. {_MEND}")
