@@ -22,7 +22,7 @@ USUAL_NAMES = {
 # BookSum's own `summary` is a record of where the summary came from.
 BOOKSUM_NAMES = {"article": ("chapter",), "summary": ("summary_text",)}
 MALFORMED = "a malformed record"
-# So many, if they are most of the records so far, show that the whole file is misread.
+# Reading stops after this many malformed records, if they are most of the records so far.
 ENOUGH_FAULTS = 100
 DEEPEST_LIST = 8
 SUMMARY_LIST_NOTE = (

@@ -1,7 +1,8 @@
 """Tokenizers, sentences, ROUGE and the ranking of passages."""
 
 TEXT_VERSION = 2
-"""Of how files are read, sentences split and characters spelled. Each run records it.
+"""The version of how files are read, sentences split and characters spelled.
 
-Raise it with any change that moves a score on the same files. A run that records none has 1.
+Raise it with any change that moves a score on the same files. Each run records it, and a run that
+records none has version 1.
 """

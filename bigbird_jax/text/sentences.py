@@ -7,7 +7,7 @@ import nupunkt.models
 
 from bigbird_jax.text.wrapping import is_complete, unwrap
 
-# Those of papers. The splitter's own were learned from law, and include "cancer" and "divide".
+# Abbreviations in papers. Punkt's own list was learned from law, and has "cancer" and "divide".
 ABBREVIATIONS = (
     "al approx ca cf ch chap co corp dept dr ed eds eq eqn eqs etc fig figs inc jr ltd mr mrs "
     "no nos pp prof ref refs resp sec sect sp spp st subsp suppl tab univ viz vol vs wt"

@@ -325,6 +325,24 @@ def test_a_cell_that_excel_cut_off_gets_a_warning(tmp_path):
     assert "32,767" in notes_of(tmp_path / "a.xlsx", contents)[1]
 
 
+def edited_workbook(old, new):
+    archive = zipfile.ZipFile(io.BytesIO(workbook([{"article": "a", "abstract": "b"}])))
+    return zipped({name: archive.read(name).replace(old, new) for name in archive.namelist()})
+
+
+def test_a_workbook_with_a_row_far_beyond_the_last_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("bigbird_jax.data.formats.xlsx.LAST_ROW", 100)
+    with pytest.raises(UserError, match="beyond Excel's last"):
+        read(tmp_path / "a.xlsx", edited_workbook(b'<row r="3"', b'<row r="9999999999"'))
+
+
+def test_a_workbooks_entities_do_not_expand_without_bound(tmp_path):
+    laughs = "".join(f'<!ENTITY a{i + 1} "{f"&a{i};" * 10}">' for i in range(12))
+    start = f'<!DOCTYPE worksheet [<!ENTITY a0 "ha">{laughs}]><worksheet a="&a12;" '
+    with pytest.raises(UserError, match="as an Excel workbook"):
+        read(tmp_path / "a.xlsx", edited_workbook(b"<worksheet ", start.encode()))
+
+
 def test_windows_1252_is_told_far_into_a_file_and_utf_8_across_two_pieces(tmp_path):
     for padding, encoding in ((200_000, "cp1252"), (PIECE - 18, "utf-8")):
         text = f"article,abstract\n{'a' * padding}\u00e9,b\n"

@@ -5,7 +5,7 @@ import os
 import tarfile
 import zipfile
 from pathlib import Path
-from typing import IO, cast
+from typing import Any
 
 from bigbird_jax.data.formats.streams import (
     File,
@@ -36,7 +36,7 @@ def folder_files(folder: Path) -> Tree:
 
 def archive_files(archive: File) -> Tree:
     """The regular files in an archive, which stays open for as long as they are in use."""
-    found = {}
+    found: dict[str, tuple[int, Any]] = {}
     if archive.suffix == ".zip":
         with read_as("a zip archive", archive):
             zipped = zipfile.ZipFile(archive.name)
@@ -50,7 +50,7 @@ def archive_files(archive: File) -> Tree:
         # A sparse member takes no room in the archive.
         check_unpacked_size(archive, sum(member.size for member in members))
         for member in members:
-            found[member.name] = member.size, functools.partial(_open_member, tar, member)
+            found[member.name] = member.size, functools.partial(tar.extractfile, member)
     return _visible({Path(k).parts: File(f"{archive.name}/{k}", *x) for k, x in found.items()})
 
 
@@ -60,14 +60,10 @@ def not_read(names: list[str], reason: str) -> list[str]:
     return [f"Not read, since {reason}: {', '.join(names[:8])}{more}."] if names else []
 
 
-def _open_member(tar: tarfile.TarFile, member: tarfile.TarInfo) -> IO[bytes]:
-    return cast(IO[bytes], tar.extractfile(member))
-
-
 def _visible(files: Tree) -> Tree:
     return {x: files[x] for x in sorted(files) if x and not any(map(_is_hidden, x))}
 
 
 def _is_hidden(name: str) -> bool:
-    """As are the files that macOS, Python and Office leave beside the real ones."""
+    """Whether it is a dot file, or one that macOS, Python or Office left beside the real ones."""
     return name.startswith((".", "__", "~$"))

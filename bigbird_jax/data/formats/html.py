@@ -17,8 +17,8 @@ LEFT_OUT = {
     *("nav", "aside", "footer", "figure", "dialog", "annotation", "annotation-xml"),
     *("del", "s", "strike"),
 }
-# Roles, classes and ids, as publishers, Wikipedia and arXiv use them.
-FURNITURE = {
+# Roles, classes and ids of what is not prose, as publishers, Wikipedia and arXiv use them.
+LEFT_OUT_NAMES = {
     *("navigation", "banner", "contentinfo", "doc-bibliography", "references", "ref-list"),
     *("bibliography", "ltx_bibliography", "katex-html"),
 }
@@ -65,4 +65,6 @@ def _is_left_out(element: Any) -> bool:
         r"display: *none", element.get("style", "")
     )
     is_site_header = element.tag == "header" and element.find(".//nav") is not None
-    return bool(element.tag in LEFT_OUT or FURNITURE & set(names) or is_hidden or is_site_header)
+    return bool(
+        element.tag in LEFT_OUT or LEFT_OUT_NAMES & set(names) or is_hidden or is_site_header
+    )

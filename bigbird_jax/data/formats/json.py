@@ -56,6 +56,7 @@ def _wrapped_records(value: Any, config: DataConfig) -> list[Any]:
     records = value[lists[0]]
     has_prose = any(isinstance(x, str) and " " in x for x in value.values())
     are_pairs = all(matching(kind, records[0], config) for kind in ("article", "summary"))
+    # An object with a summary or prose of its own is one paper, and not a wrapper.
     is_paper = matching("summary", value, config) or (has_prose and not are_pairs)
     return records if lists[0].lower() in WRAPPER_KEYS or not is_paper else []
 

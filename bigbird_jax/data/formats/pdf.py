@@ -25,7 +25,7 @@ WORDS_ON_A_SCAN = 40
 # A legible page has this share of its characters in what could be words of any language, or, if it
 # is full of code or formulas, this smaller share in English words.
 LEAST_IN_WORDS, LEAST_IN_ENGLISH = 0.75, 0.15
-# The bytes of all that is not an image.
+# The most bytes that a PDF may unpack to, apart from its images.
 UNPACKED_DRAWING = 80_000_000
 # The lines at each end of a page that may be its running head or foot.
 EDGE_LINES = 2

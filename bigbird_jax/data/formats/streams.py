@@ -21,6 +21,7 @@ RECORD_LIMIT = 16_000_000
 # What must be unpacked whole may grow to this many bytes, or to this many times its own size.
 UNPACKED_LIMIT, RATIO_LIMIT = 256_000_000, 100
 PIECE = 1 << 16
+# The name, in messages, of an encoding that was not given and is not UTF-8.
 GUESSED = "UTF-8 or Windows-1252"
 _MEND = "Save it as UTF-8, or name its encoding in data.encoding or --encoding."
 
@@ -135,8 +136,7 @@ def whole_bytes(file: File) -> bytes:
 
 def whole_text(file: File, encoding: str, notes: list[str]) -> str:
     """The text of a file that is one record."""
-    data = whole_bytes(file)
-    with open_text(in_memory(file.name, data), encoding, notes) as text:
+    with open_text(in_memory(file.name, whole_bytes(file)), encoding, notes) as text:
         return "".join(iter(text.read, ""))
 
 

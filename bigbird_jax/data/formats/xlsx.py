@@ -12,7 +12,8 @@ from bigbird_jax.data.formats.streams import File, check_unpacked_size, open_see
 from bigbird_jax.data.formats.table import ROWS_ABOVE_HEADER, is_header, no_header, row_record
 from bigbird_jax.data.records import Record
 
-LONGEST_CELL = 32_767
+# Excel's own limits.
+LONGEST_CELL, LAST_ROW = 32_767, 1_048_576
 
 
 def xlsx_records(file: File, config: DataConfig, notes: list[str]) -> Iterator[Record | Skipped]:
@@ -44,6 +45,9 @@ def _rows(sheet: Any, name: str) -> Iterator[tuple[str, list[str]]]:
     # Some programs write a size that leaves rows out.
     sheet.reset_dimensions()
     for number, row in enumerate(sheet.values, 1):
+        if number > LAST_ROW:
+            # The library would count through all the empty rows up to any number in the file.
+            raise ValueError(f"it has a row beyond Excel's last, {LAST_ROW:,}")
         cells = ["" if cell is None else unescape(str(cell)) for cell in row]
         if any(cell.strip() for cell in cells):
             yield f"{name}, sheet {sheet.title}, row {number}", cells
