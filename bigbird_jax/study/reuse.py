@@ -162,7 +162,8 @@ def settle(run: Run, on_code_change: OnCodeChange) -> None:
     stored, provenance = _stored(folder), {"code": code, "reused_code": False}
     _check_own_folders([(run, stored)], on_code_change)
     is_edited = bool(stored and _edits(stored, code))
-    if is_edited and on_code_change == "rerun":
+    has_other_documents = bool(stored and "earlier_inputs" in stored)
+    if (is_edited or has_other_documents) and on_code_change == "rerun":
         folder.set_aside(training_too=True)
     elif stored:
         provenance["reused_code"] = stored["reused_code"] or is_edited

@@ -168,6 +168,16 @@ def test_an_old_run_resumes_though_its_files_now_read_otherwise_but_only_once(
         start(on_code_change="reuse")
 
 
+def test_rerun_still_trains_again_after_old_weights_were_kept(start, finished, tmp_path):
+    as_first_version(finished)
+    path = tmp_path / "corpus/train.jsonl"
+    path.write_text(path.read_text().replace("cells", "bells", 1))
+    start(on_code_change="reuse")
+    start(on_code_change="rerun")
+    assert not finished.has_work()
+    assert "earlier_inputs" not in finished.read("run.json")
+
+
 def test_an_old_run_is_refused_if_its_settings_ask_for_other_documents(start, finished, tmp_path):
     as_first_version(finished)
     rows = [{"article": f"Cells grow {n}.", "summary": ["One.", "Two."]} for n in range(9)]
