@@ -247,6 +247,7 @@ def test_a_fraction_or_a_root_keeps_its_sign_and_its_brackets(tmp_path):
         (r"\newcommand{\span}[2]{#1 to #2}\span{1} {2} {\bf days}", "1 to 2 days"),
         (r"$a \oursign b$, $\neg c$, d \textless{} e", "a oursign b, \u00acc, d < e"),
         (r"$2^{n+1}$ or $1\frac{1}{2}$", "2^(n+1) or 1 1/2"),
+        (r"One\newline two, by NASA\@.", "One two, by NASA."),
         (r"\SI{3.5}{\milli\second}", "3.5 milli second"),
         (r"\newif\ifdraft\ifdraft private \else Public.\fi", "Public."),
         (r"\newif\iffinal\finaltrue\iffinal Public.\else private\fi", "Public."),

@@ -43,6 +43,8 @@ COMMANDS: dict[str, tuple[str, Any]] = {
     "noindent smallskip medskip bigskip tiny footnotesize small normalsize large Large bf it em "
     "sc rm tt protect xspace left right big Big displaystyle limits nonumber": ("", ""),
     "textsuperscript": ("{", _exponent),
+    "newline linebreak": ("", " "),
+    "@ normalfont selectfont": ("", ""),
     "textless": ("", "<"),
     "textgreater": ("", ">"),
     "neg lnot": ("", "\u00ac"),
