@@ -293,6 +293,13 @@ def test_one_malformed_row_is_skipped_with_its_place_and_cause(tmp_path, name, r
     assert "line 3" in skipped.where
 
 
+def test_a_skipped_record_is_placed_rightly_among_records_of_several_lines(tmp_path):
+    _, skipped = read(tmp_path / "a.csv", 'article,abstract\n"a\nb",c\nd, e,f\n')
+    assert "line 4: the row has 3 cells" in skipped.where
+    skipped, _ = read(tmp_path / "a.jsonl", f"{GOOD_RECORD[:-1]}\n{GOOD_RECORD}")
+    assert all(x in skipped.where for x in ("line 2: not JSON", "starts on line 1"))
+
+
 def test_each_bad_line_is_counted_and_hides_no_record_after_it(tmp_path):
     lines = [GOOD_RECORD, "oops", "{oops", *[f" {GOOD_RECORD}"] * 2]
     kinds = list(map(type, read(tmp_path / "a.jsonl", "\n".join(lines))))
