@@ -9,10 +9,11 @@ from typing import Any, Literal
 from bigbird_jax.config import RunConfig
 from bigbird_jax.config.fields import flatten
 from bigbird_jax.config.loading import run_config
-from bigbird_jax.config.systems import reads
+from bigbird_jax.config.systems import has_model, reads
 from bigbird_jax.errors import UserError
 from bigbird_jax.study.fingerprint import fingerprint
 from bigbird_jax.study.run_folder import RunFolder, stored_runs
+from bigbird_jax.text import TEXT_VERSION
 
 # These change when a run reports and saves, or where things lie, and never what it computes.
 HARMLESS = (
@@ -27,7 +28,12 @@ SCORING = (
 )
 
 # Where a fingerprint is unchanged, it does not matter how these settings name the same thing.
-STANDS_FOR = {"training documents": ("data.source",), "pretrained files": ("model.init",)}
+STANDS_FOR = {
+    "training documents": ("data.source", "data.summary_list", "data.encoding"),
+    "pretrained files": ("model.init",),
+}
+
+CORPUS_FINGERPRINTS = ("training documents", "titles")
 
 OnCodeChange = Literal["refuse", "reuse", "rerun"]
 
@@ -43,6 +49,8 @@ class Run:
     inputs: dict[str, Any]
     """What else its numbers depend on, such as fingerprints of the documents."""
     corpus: Path
+    scored_in_training: int = 0
+    """How many of the scored documents are also in the training split."""
 
 
 def check(runs: Sequence[Run], on_code_change: OnCodeChange) -> None:
@@ -59,7 +67,7 @@ def check(runs: Sequence[Run], on_code_change: OnCodeChange) -> None:
     for folder, other in stored.items():
         if other is not None:
             config, old = run_config(other["config"]), run_config(other["shared"])
-            old_inputs = _shared_inputs(config, old, other["inputs"])
+            old_inputs = _shared_inputs(config, old, _as_read_today(other, shared, inputs))
             _scores_change(folder, config.system, (old, old_inputs), (shared, inputs))
 
 
@@ -73,11 +81,62 @@ def _shared_inputs(config: RunConfig, shared: RunConfig, inputs: dict[str, Any])
     }
 
 
+def text_version(record: dict[str, Any]) -> int:
+    """The version of the text handling that wrote a run.json, a result.json or a prediction."""
+    return int(record.get("text_version") or 1)
+
+
+def reread_notes(run: Run) -> list[str]:
+    """A warning if the run's folder holds work on the documents as they were read earlier."""
+    stored = _stored(run.folder)
+    if stored is None or not _reread(stored, run.config, run.inputs):
+        return []
+    return [
+        f"Warning: the training documents in {run.config.data.source} differ from those that the "
+        "stored runs read. The newer text handling can cause that, but so can an edit to the "
+        "files. The weights are kept, and the report marks them. Pass --rerun to train again."
+    ]
+
+
+def _reread(stored: dict[str, Any], config: RunConfig, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Those of a run's stored fingerprints that may differ only through newer text handling.
+
+    There are none for a run of today's version, or if the settings ask for other documents.
+    """
+    old, new = run_config(stored["config"]), config.data
+    is_same_request = (
+        (old.data.source, old.data.encoding) == (new.source, new.encoding)
+        # Unset, a list in the summary's field is read as sentences.
+        and (old.data.summary_list or "sentences") == (new.summary_list or "sentences")
+    )
+    if text_version(stored) >= TEXT_VERSION or not is_same_request:
+        return {}
+    return {
+        name: digest
+        for name, digest in stored["inputs"].items()
+        if name in CORPUS_FINGERPRINTS and inputs.get(name, digest) != digest
+    }
+
+
+def _as_read_today(
+    stored: dict[str, Any], config: RunConfig, inputs: dict[str, Any]
+) -> dict[str, Any]:
+    """The stored fingerprints, with today's in place of those that `_reread` allows to differ."""
+    return stored["inputs"] | {name: inputs[name] for name in _reread(stored, config, inputs)}
+
+
+def _would_mix_versions(folder: RunFolder) -> bool:
+    """Whether going on would average summaries scored under two versions of the text handling."""
+    so_far = [] if folder.is_finished() else folder.recover_predictions()
+    return any(text_version(line) != TEXT_VERSION for line in so_far)
+
+
 def _is_outdated(run: Run, stored: dict[str, Any]) -> bool:
     # A run from before the trial of lengths is not summarized again for the sake of one.
     own = flatten(dataclasses.asdict(run.config))
     trial = {name: x for name, x in own.items() if name.startswith("eval.timing_")}
-    old = run_config(trial | flatten(stored["config"])), stored["inputs"]
+    inputs = _as_read_today(stored, run.config, run.inputs)
+    old = run_config(trial | flatten(stored["config"])), inputs
     return _scores_change(run.folder, run.config.system, old, (run.config, run.inputs))
 
 
@@ -103,17 +162,22 @@ def settle(run: Run, on_code_change: OnCodeChange) -> None:
     stored, provenance = _stored(folder), {"code": code, "reused_code": False}
     _check_own_folders([(run, stored)], on_code_change)
     is_edited = bool(stored and _edits(stored, code))
-    if is_edited and on_code_change == "rerun":
+    has_other_documents = bool(stored and "earlier_inputs" in stored)
+    if (is_edited or has_other_documents) and on_code_change == "rerun":
         folder.set_aside(training_too=True)
     elif stored:
         provenance["reused_code"] = stored["reused_code"] or is_edited
-        if _is_outdated(run, stored):
+        earlier = _reread(stored, run.config, run.inputs) | stored.get("earlier_inputs", {})
+        if earlier and has_model(run.config):
+            provenance["earlier_inputs"] = earlier
+        if _is_outdated(run, stored) or _would_mix_versions(folder):
             folder.set_aside()
     if not folder.has_work():
         # What a failed start left behind may stem from other settings.
         (folder.path / "model.json").unlink(missing_ok=True)
         shutil.rmtree(folder.events, ignore_errors=True)
     request = {"arm": folder.arm, "seed": folder.seed, "inputs": run.inputs, **provenance}
+    request |= {"text_version": TEXT_VERSION, "scored_in_training": run.scored_in_training}
     settings = {"config": dataclasses.asdict(run.config), "shared": dataclasses.asdict(run.shared)}
     folder.write("run.json", request | settings)
 
