@@ -108,7 +108,7 @@ class AttentionConfig:
     num_extra: int = setting(3, "Blocks that the selector picks for each row.", at_least=0)
     remainder: bool = setting(False, "Let each unselected block stand in as one key.", kw_only=True)
     fused: bool = setting(
-        True, "Use a GPU's fused attention kernels, where they apply.", kw_only=True
+        True, "Use the CPU's or GPU's attention kernels where they apply.", kw_only=True
     )
     rounds: int = setting(3, "Rounds of Bayesian optimisation.", at_least=1)
     acquisition: str = setting(
