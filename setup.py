@@ -21,14 +21,14 @@ class BuildKernels(build_ext):
     def run(self) -> None:
         build = runpy.run_path(str(NATIVE / "build.py"))
         folder = NATIVE if self.editable_mode or self.inplace else self.build_lib / NATIVE
-        if build["is_built"](folder):
-            return
-        for stale in folder.glob("kernels-*.so"):
-            stale.unlink()
         try:
             build["build"](folder)
         except build["BuildError"] as error:
             print(f"warning: the native kernels were not built, since {error}", file=sys.stderr)
+        current = {build["library_name"](name) for name in build["instruction_sets"]()}
+        for path in folder.glob("kernels*"):
+            if path.name not in current:
+                path.unlink(missing_ok=True)
 
 
 class WheelForAnyPython(bdist_wheel):

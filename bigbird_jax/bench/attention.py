@@ -25,6 +25,9 @@ NOTES = [
     "is the portable path. The floor is the time of bigbird's products at the matmul rate, which "
     "is that of one large product. Each pair of blocks has 2 products forward and 5 backward.",
 ]
+# The arms that are timed beside bigbird and full.
+WITHOUT_BIAS = ("bayes", "bayes+remainder")
+WITH_BIAS = ("bigbird", "aft", "aft_sparse", "aft_bayes")
 # A part's table, and the ratios between its rows.
 Part = tuple[dict[str, Any], list[dict[str, Any]]]
 
@@ -67,8 +70,7 @@ def _race_all(
     """Times every arm, the peers, and one large product, for `products` a pair of blocks."""
     biased = workload.make_inputs(settings, settings.length)
     connected_HxNxN = _against_peers(race, settings, biased.without_bias(), cotangent)
-    plain, with_bias = ["bayes", "bayes+remainder"], ["bigbird", "aft", "aft_sparse", "aft_bayes"]
-    for arms, inputs in ((plain, biased.without_bias()), (with_bias, biased)):
+    for arms, inputs in ((WITHOUT_BIAS, biased.without_bias()), (WITH_BIAS, biased)):
         for arm in arms:
             _add(race, settings, arm, inputs, cotangent)
 
@@ -79,9 +81,10 @@ def _race_all(
     rate = 2 * side**3 / table["entries"].pop()["seconds"]["median"]
     flops = 2 * products * int(connected_HxNxN.sum()) * settings.block_size**2 * settings.head_dim
     table["floor"] = {"flops": flops, "flops_per_second": rate, "seconds": flops / rate}
+    others = [*WITHOUT_BIAS, *(f"{arm}+bias" for arm in WITH_BIAS)]
     return table, [
         race.share_of_rate("bigbird", flops / rate),
-        *(race.time_over(x, "bigbird") for x in [*plain, *(f"{arm}+bias" for arm in with_bias)]),
+        *(race.time_over(x, "bigbird") for x in others),
         race.speed_over("full", "sdpa"),
         race.speed_over("bigbird", "huggingface"),
     ]

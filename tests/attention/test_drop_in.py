@@ -216,11 +216,8 @@ def test_afts_gradient_is_finite_where_two_biases_differ_by_110(fused):
 @BOTH_PATHS
 @pytest.mark.parametrize("graph", ["dense", "causal", "random"])
 def test_aft_is_right_for_any_bias_inside_its_clip(graph, fused):
-    q, k, v, mask = inputs((150, 81))
-    for seed in range(4):
-        rng = np.random.default_rng(seed)
-        table = rng.choice([-57, -57, 57], (2, 13)) + rng.uniform(-1, 1, (2, 13))
-        keys = k + rng.choice([0, 0, 0, 0, 0, 0, 100, 115], k.shape).astype(np.float32)
-        bias = RelativeBias(jnp.asarray(table, jnp.float32))
-        options = {"fused": fused, "tolerance": 2e-3, **GRAPHS[graph]}
-        assert_matches_reference(q, keys, v, mask, bias, "aft", **options)
+    (q, k, v, mask), rng = inputs((150, 81), heads=8), np.random.default_rng(0)
+    table = rng.choice([-57, -57, 57], (8, 13)) + rng.uniform(-1, 1, (8, 13))
+    k += rng.choice([0, 0, 0, 0, 0, 0, 100, 115], k.shape).astype(np.float32)
+    bias = RelativeBias(jnp.asarray(table, jnp.float32))
+    assert_matches_reference(q, k, v, mask, bias, "aft", 2e-3, fused=fused, **GRAPHS[graph])

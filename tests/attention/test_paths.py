@@ -73,13 +73,14 @@ def test_the_kernel_takes_forward_mode_second_derivatives_vmap_and_remat(fused):
         np.testing.assert_allclose(a, b, atol=2e-4)
 
 
-@pytest.mark.parametrize("mixer", ["softmax", "aft"])
-def test_the_search_and_the_remainder_have_the_portable_paths_derivatives(mixer):
+@pytest.mark.slow
+@pytest.mark.parametrize(("mixer", "graph"), [("softmax", "bayes"), ("aft", "random")])
+def test_the_search_and_the_remainder_have_the_portable_paths_derivatives(mixer, graph):
     q, k, v, _ = inputs((40,), heads=1)
 
     def derivatives(fused):
         def loss(k, scale):
-            options = {"mixer": mixer, "remainder": True, "fused": fused, **GRAPHS["bayes"]}
+            options = {"mixer": mixer, "remainder": True, "fused": fused, **GRAPHS[graph]}
             return (attend(q, k, v, scale=scale, **options).output ** 2).sum()
 
         forward = jax.jvp(loss, (k, 0.7), (v, 1.0))

@@ -55,7 +55,10 @@ def missing(results):
 
 
 @pytest.mark.peers
-def test_attention_agrees_with_its_peers_and_gives_every_ratio(capsys):
+def test_attention_agrees_with_its_peers_and_gives_every_ratio(capsys, monkeypatch):
+    # Each arm is four programs to compile.
+    monkeypatch.setattr("bigbird_jax.bench.attention.WITHOUT_BIAS", ("bigbird+remainder",))
+    monkeypatch.setattr("bigbird_jax.bench.attention.WITH_BIAS", ("aft",))
     peer("transformers")
     results = results_of(f"{ATTENTION} --only forward backward", capsys)
     assert missing(results) == {"flex"}

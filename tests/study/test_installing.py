@@ -15,7 +15,9 @@ def test_the_wheel_has_one_top_level_name_and_runs_outside_the_checkout(tmp_path
     junk = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__", "*.so")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=junk)
     build = "import setuptools.build_meta as b, sys; b.build_wheel(sys.argv[1])"
-    subprocess.run([sys.executable, "-c", build, tmp_path], cwd=source, check=True)
+    # Unoptimised, the kernels compile in half the time.
+    quick = os.environ | {"CXX": """sh -c 'c++ "$@" -O0' c++"""}
+    subprocess.run([sys.executable, "-c", build, tmp_path], cwd=source, env=quick, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert {n.split("/")[0] for n in wheel.namelist() if "dist-info" not in n} == {
             "bigbird_jax"

@@ -212,10 +212,13 @@ def test_edited_code_needs_a_choice_and_reuse_leaves_a_mark(start, finished, tmp
     assert reuse.is_from_other_code(finished.read("run.json"))
 
 
-def test_an_edit_to_the_library_counts_and_rerun_deletes_nothing(start, finished, monkeypatch):
-    digest, edited = fingerprint.files.digest, fingerprint.PACKAGE / "attention/gp.py"
+@pytest.mark.parametrize("name", ["selectors/gp.py", "backends/native/csrc/simd.h"])
+def test_an_edit_to_the_library_counts_and_rerun_deletes_nothing(
+    start, finished, monkeypatch, name
+):
+    digest, edited = fingerprint.files.digest, fingerprint.PACKAGE / "attention" / name
     monkeypatch.setattr(fingerprint.files, "digest", lambda p: "x" if p == edited else digest(p))
-    with pytest.raises(UserError, match=r"bigbird_jax/attention/gp.py"):
+    with pytest.raises(UserError, match=f"bigbird_jax/attention/{name}"):
         start()
     start(on_code_change="rerun")
     assert not finished.has_work()

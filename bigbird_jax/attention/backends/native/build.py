@@ -4,6 +4,7 @@ It imports only the standard library, since setup.py loads it before anything is
 """
 
 import concurrent.futures
+import fcntl
 import hashlib
 import importlib.util
 import os
@@ -81,8 +82,16 @@ def check_compiler() -> None:
 
 
 def build(folder: Path) -> None:
-    """Writes the libraries into `folder`. Each appears whole or not at all."""
+    """Writes the libraries into `folder`, unless another process has or does so meanwhile."""
     folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "kernels.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not is_built(folder):
+            _compile_into(folder)
+
+
+def _compile_into(folder: Path) -> None:
+    """Each library appears whole or not at all."""
     with tempfile.TemporaryDirectory(dir=folder) as temporary:
         objects = Path(temporary)
         common = [*LIBRARY_FLAGS, "-isystem", str(xla_headers()), "-c"]

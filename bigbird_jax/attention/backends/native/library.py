@@ -1,7 +1,6 @@
 """Finds the compiled kernels, compiles them if need be, and calls them from JAX."""
 
 import ctypes
-import fcntl
 import functools
 import os
 import sys
@@ -130,10 +129,8 @@ def _folder() -> Path:
     if build.is_built(installed := Path(__file__).parent):
         return installed
     folder = cache_folder()
-    with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not build.is_built(folder):
-            build.check_compiler()
-            print("Compiling the attention kernels, once. It takes a minute.", file=sys.stderr)
-            build.build(folder)
+    if not build.is_built(folder):
+        build.check_compiler()
+        print("Compiling the attention kernels, once. It takes a minute.", file=sys.stderr)
+        build.build(folder)
     return folder
