@@ -101,17 +101,8 @@ def attend(
     (batch, length, num_heads, head_dim), num_keys = q.shape, k.shape[1]
     cross = cross or length != num_keys
     masks = read_mask(mask, (batch, num_heads, length, num_keys), cross)
-    call = Call(
-        precision=jax.dtypes.canonicalize_dtype(q.dtype).name,
-        head_dim=head_dim,
-        mixer=mixer,
-        pattern=pattern,
-        bias=type(bias),
-        causal=bool(causal),
-        remainder=bool(remainder) and pattern is not None,
-        has_pairs=masks.pairs is not None,
-        repeats_blocks=pattern is not None and published.breaks_rules(selector),
-    )
+    call = _describe(q.dtype, head_dim, pattern, selector, mixer, remainder, type(bias), causal)
+    call = call._replace(has_pairs=masks.pairs is not None)
     _check_call(call, cross, prefill)
     reads_ahead = pattern is not None and not causal and selector not in POSITIONAL
     if reads_ahead and masks.pairs is not None and not prefill:
@@ -149,18 +140,32 @@ def attention_path(
 
     `bias` is the class of the call's bias.
     """
-    call = Call(
+    call = _describe(dtype, head_dim, pattern, selector, mixer, remainder, bias, causal)
+    return (backends.choose(call) if fused else PORTABLE).name
+
+
+def _describe(
+    dtype: DTypeLike,
+    head_dim: int,
+    pattern: BlockPattern | None,
+    selector: str | Selector,
+    mixer: str | Mixer,
+    remainder: bool,
+    bias: type,
+    causal: bool,
+) -> Call:
+    """A call as the back ends see it, with a mask that is the same for every query."""
+    return Call(
         precision=jax.dtypes.canonicalize_dtype(dtype).name,
         head_dim=head_dim,
         mixer=find_mixer(mixer),
         pattern=pattern,
         bias=bias,
-        causal=causal,
-        remainder=remainder and pattern is not None,
+        causal=bool(causal),
+        remainder=bool(remainder) and pattern is not None,
         has_pairs=False,
         repeats_blocks=pattern is not None and published.breaks_rules(find_selector(selector)),
     )
-    return (backends.choose(call) if fused else PORTABLE).name
 
 
 def find_mixer(mixer: str | Mixer) -> Mixer:

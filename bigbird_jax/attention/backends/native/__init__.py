@@ -151,17 +151,14 @@ class NativeAft(Native):
         inputs += operands.of_rows(rows_R, columns_RxM)
         outputs = floats(len(rows_R), size, head_dim), floats(len(rows_R), 1, head_dim)
         weight = Weight(*library.call("aft_weight", inputs, outputs))
-        # The kernel looks each row up in a weight that covers the whole head.
-        others = weight
+        # Shares are taken beside another weight, in which the kernel finds each row by its place.
+        places_R, others = jnp.arange(len(rows_R)), weight
         if fixed is not None:
             total = jnp.broadcast_to(fixed.denominator, head.q.shape)
-            others = Weight(total, jnp.broadcast_to(fixed.log_scale, (num_blocks, 1, head_dim)))
-        inputs += [jnp.arange(len(rows_R), dtype=jnp.int32) if fixed is None else inputs[-2]]
-        (share_RxM,) = library.call(
-            "aft_shares",
-            [*inputs, *(x.astype(jnp.float32) for x in others)],
-            [floats(*columns_RxM.shape)],
-        )
+            top = jnp.broadcast_to(fixed.log_scale, (num_blocks, 1, head_dim))
+            places_R, others = rows_R, Weight(total, top)
+        inputs += [places_R.astype(jnp.int32), *(x.astype(jnp.float32) for x in others)]
+        (share_RxM,) = library.call("aft_shares", inputs, [floats(*columns_RxM.shape)])
         return Observation(share_RxM, weight, None, None)
 
 
@@ -169,7 +166,7 @@ BACKENDS = NativeSoftmax(), NativeAft()
 
 
 def _softmax_cells(
-    head: "Head", rows_R: Array, columns_RxM: Array, so_far: Partial | None = None
+    head: "Head", rows_R: Array, columns_RxM: Array, so_far: Partial | None
 ) -> tuple[Partial, Weight]:
     """The rows' attention, [R, T, ...], and each listed block's own weight, [R, M, T, 1].
 
