@@ -1,16 +1,21 @@
 """Attention research on long-document summarization: BigBird, Bayesian block selection and AFT."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+from bigbird_jax._moved import MovedModules
 
 if TYPE_CHECKING:
     from bigbird_jax.study.grid import run_grid
-    from bigbird_jax.summarizer import Summarizer
+    from bigbird_jax.systems.summarizer import Summarizer
 
 __version__ = "0.1.0"
 __all__ = ["Summarizer", "run_grid"]
 
-_HOMES = {"Summarizer": "bigbird_jax.summarizer", "run_grid": "bigbird_jax.study.grid"}
+_HOMES = {"Summarizer": "bigbird_jax.systems.summarizer", "run_grid": "bigbird_jax.study.grid"}
+
+sys.meta_path.insert(0, MovedModules())
 
 
 def __getattr__(name: str) -> Any:

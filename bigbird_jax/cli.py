@@ -15,7 +15,7 @@ from pathlib import Path
 
 from bigbird_jax import __version__
 from bigbird_jax.config import DataConfig, StudyConfig, fields, find_config, load_config
-from bigbird_jax.errors import UserError, suggest
+from bigbird_jax.runtime.errors import UserError, suggest
 
 COMMANDS = {
     "bench": "time attention and the model against their peers",

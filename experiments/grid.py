@@ -14,7 +14,7 @@ from pathlib import Path
 
 from bigbird_jax import cli
 from bigbird_jax.config import StudyConfig
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 
 
 def main(argv: Sequence[str]) -> int:
@@ -44,8 +44,8 @@ def main(argv: Sequence[str]) -> int:
     # Imported late, so that --help and a mistyped field need not wait for JAX.
     import jax
 
-    from bigbird_jax.hosts import Hosts
     from bigbird_jax.report.table import format_results
+    from bigbird_jax.runtime.hosts import Hosts
     from bigbird_jax.study.grid import run_grid
     from bigbird_jax.study.multihost import run_grid_on_hosts
     from bigbird_jax.study.plan import chosen

@@ -13,8 +13,8 @@ from pathlib import Path
 from bigbird_jax import cli
 from bigbird_jax.config import build_config
 from bigbird_jax.data.sources import open_source
-from bigbird_jax.errors import UserError
 from bigbird_jax.report import corpus, corpus_display
+from bigbird_jax.runtime.errors import UserError
 
 SETTINGS = ("article_field", "summary_field", "id_field", "summary_list", "encoding", "tfds_dir")
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from bigbird_jax import cli
 from bigbird_jax.config import build_config
 from bigbird_jax.config.schema import SPLITS
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 
 SELECTORS = (
     "none,random,table,nearest,pooled,quest,prior,bayes,oracle,"

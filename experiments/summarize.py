@@ -18,7 +18,7 @@ from bigbird_jax import cli
 from bigbird_jax.config import build_config
 from bigbird_jax.config.arms import ATTENTION_ARMS
 from bigbird_jax.config.systems import hit_limit
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 
 OPTIONS = {
     "max_input_length": "tokens to read; learned positions are stretched to fit",
@@ -58,7 +58,7 @@ def main(argv: Sequence[str]) -> int:
 
     # Imported late, so that --help need not wait for JAX.
     from bigbird_jax.data.articles import read_articles
-    from bigbird_jax.summarizer import Summarizer, SummarizerWarning
+    from bigbird_jax.systems.summarizer import Summarizer, SummarizerWarning
 
     # A run's own selector may lie in the current folder.
     sys.path.append(str(Path.cwd()))

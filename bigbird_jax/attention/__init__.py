@@ -7,9 +7,6 @@ Names end in their shapes: B batch, L length, H heads, D head size, N blocks, M 
 one row, T query tokens, S key tokens, F features, P the heads of all documents.
 """
 
-import importlib
-import sys
-
 from bigbird_jax.attention.api import Attention, attend
 from bigbird_jax.attention.bias import FactorisedBias, RelativeBias
 from bigbird_jax.attention.cached import attend_cached
@@ -31,21 +28,3 @@ __all__ = [
     "attend_cached",
     "attention_fn",
 ]
-
-# Modules that have moved still import under their released names.
-_MOVED = {
-    "aft_blocks": "mixers.aft_blocks",
-    "bayes": "selectors.bayes",
-    "cudnn": "backends.cudnn",
-    "dense": "mixers.aft_dense",
-    "gp": "selectors.gp",
-    "kernel": "mixers.softmax_kernel",
-    "priors": "mixers.priors",
-    "published": "selectors.published",
-    "remainder": "mixers.remainder",
-    "surrogate": "selectors.surrogate",
-}
-for _old, _new in _MOVED.items():
-    globals()[_old] = sys.modules[f"{__name__}.{_old}"] = importlib.import_module(
-        f"{__name__}.{_new}"
-    )

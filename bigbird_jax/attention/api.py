@@ -20,7 +20,7 @@ from bigbird_jax.attention.mixers import MIXERS, Mixer, block_mixer
 from bigbird_jax.attention.problem import Problem
 from bigbird_jax.attention.selectors import POSITIONAL, SELECTORS, Selector, published
 from bigbird_jax.attention.sparse import Picking, attend_pattern, head_keys
-from bigbird_jax.errors import UserError, suggest
+from bigbird_jax.runtime.errors import UserError, suggest
 
 __all__ = [
     "SELECTORS",

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from bigbird_jax.attention.api import find_mixer, query_scale
 from bigbird_jax.attention.bias import Bias, NoBias
 from bigbird_jax.attention.mixers import Mixer, block_mixer, stable_exp
-from bigbird_jax.panels import Panels
+from bigbird_jax.attention.panels import Panels
 
 
 class Memory(NamedTuple):

@@ -16,11 +16,11 @@ from bigbird_jax.bench.race import Entry, Race, check_close
 from bigbird_jax.bench.settings import ModelSettings
 from bigbird_jax.config import DecodeConfig
 from bigbird_jax.data.batches import Batch
-from bigbird_jax.errors import UserError
 from bigbird_jax.models.pretrained import find_pretrained
 from bigbird_jax.models.transformer import Params
+from bigbird_jax.runtime.errors import UserError
+from bigbird_jax.runtime.timing import Clock
 from bigbird_jax.systems.predictor import Predictor
-from bigbird_jax.timing import Clock
 from bigbird_jax.training.step import initial_state, train_step
 
 NOTES = [

@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from bigbird_jax.bench import scaling
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 
 
 def check_path(name: str) -> None:

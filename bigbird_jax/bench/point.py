@@ -12,7 +12,7 @@ import jax
 from bigbird_jax.bench import workload
 from bigbird_jax.bench.race import Entry, sample, spread
 from bigbird_jax.bench.settings import ScalingSettings
-from bigbird_jax.timing import Clock
+from bigbird_jax.runtime.timing import Clock
 
 
 def attention(settings: ScalingSettings, arm: str, length: int) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 
 
 class BenchmarkFailed(Exception):

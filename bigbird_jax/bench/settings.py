@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from typing import Any
 
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 
 EXPERIMENTS = ("aft", "bigbird", "aft_sparse", "bayes", "aft_bayes")
 ARMS = (*EXPERIMENTS, "full")

@@ -9,8 +9,8 @@ from bigbird_jax.data.aclsum import aclsum_source
 from bigbird_jax.data.documents import Document
 from bigbird_jax.data.tokens import Example
 from bigbird_jax.models.pretrained import Pretrained
+from bigbird_jax.runtime.timing import Clock
 from bigbird_jax.systems.predictor import ModelCard, Predictor
-from bigbird_jax.timing import Clock
 
 
 def config(settings: Settings, arm: str, length: int, target: int, fused: bool = True) -> RunConfig:

@@ -7,7 +7,7 @@ from typing import Any
 from bigbird_jax.config import fields
 from bigbird_jax.config.schema import ModelConfig, RunConfig, StudyConfig
 from bigbird_jax.config.systems import RIVAL_SYSTEMS
-from bigbird_jax.errors import UserError, suggest
+from bigbird_jax.runtime.errors import UserError, suggest
 
 SELECTOR_ARMS = ("none", "table", "nearest", "pooled", "quest", "prior", "oracle")
 # Vaswani et al. 2017, sections 3 and 5. The sizes are the study's.

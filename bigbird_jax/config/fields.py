@@ -8,7 +8,7 @@ import typing
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from bigbird_jax.errors import UserError, suggest
+from bigbird_jax.runtime.errors import UserError, suggest
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from bigbird_jax.config import fields, sweeps
 from bigbird_jax.config.arms import check_study
 from bigbird_jax.config.schema import RunConfig, StudyConfig
-from bigbird_jax.errors import UserError, suggest
+from bigbird_jax.runtime.errors import UserError, suggest
 
 
 def default_config() -> ConfigDict:

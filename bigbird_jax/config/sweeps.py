@@ -7,7 +7,7 @@ from bigbird_jax.config import fields
 from bigbird_jax.config.arms import arm_config
 from bigbird_jax.config.schema import RunConfig, StudyConfig
 from bigbird_jax.config.systems import has_model, reads, reads_whole_article
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 
 OF_SPARSE_GRAPHS = ("block_size", "num_window", "num_global", "num_extra", "remainder")
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bigbird_jax.data.documents import Document, Reader, Skipped, Source, is_leaked, words
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 
 FILES = {"train": "train.jsonl", "validation": "val.jsonl", "test": "test.jsonl"}
 TERMS = (

@@ -19,7 +19,7 @@ from bigbird_jax.data.formats.markdown import markdown_text
 from bigbird_jax.data.formats.pdf import pdf_text
 from bigbird_jax.data.formats.streams import File
 from bigbird_jax.data.records import Record, field_name, field_text, is_missing, title_of
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 
 STANDARD_INPUT = "standard input"
 CONTROL = r"[\x01-\x08\x0e-\x1f]"

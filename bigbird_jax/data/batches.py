@@ -2,16 +2,26 @@
 
 import functools
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from bigbird_jax.config import DataConfig
 from bigbird_jax.data.tokens import Example
-from bigbird_jax.models.transformer import Batch as Batch
 from bigbird_jax.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
+
+
+class Batch(NamedTuple):
+    """NumPy or JAX arrays. Masks are True on real tokens, and padding is on the right."""
+
+    source_BxS: Any
+    source_mask_BxS: Any
+    previous_BxT: Any
+    """The decoder's input: the start token, then the target."""
+    target_BxT: Any
+    target_mask_BxT: Any
 
 
 def make_batch(examples: Sequence[Example], tokenizer: Tokenizer, config: DataConfig) -> Batch:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bigbird_jax import files
+from bigbird_jax.runtime import files
 
 T = TypeVar("T")
 

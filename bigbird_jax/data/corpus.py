@@ -9,7 +9,6 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from bigbird_jax import files
 from bigbird_jax.config import DataConfig
 from bigbird_jax.config.schema import SPLITS, EvalConfig
 from bigbird_jax.data import cache
@@ -23,6 +22,7 @@ from bigbird_jax.data.documents import (
     words,
 )
 from bigbird_jax.data.sources import open_source
+from bigbird_jax.runtime import files
 
 READING = (
     "source",

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from bigbird_jax.config import DataConfig
 from bigbird_jax.data.formats.archives import Tree
 from bigbird_jax.data.formats.streams import File
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 
 SPLIT_NAMES = {
     "train": ("train", "training"),

@@ -11,7 +11,7 @@ from typing import Any
 from bigbird_jax.config import DataConfig
 from bigbird_jax.data.documents import Document, Skipped
 from bigbird_jax.data.formats.streams import RECORD_LIMIT, TooLargeError, too_large
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 
 USUAL_NAMES = {
     "article": ("article", "document", "text", "article_text"),

@@ -8,7 +8,7 @@ from bigbird_jax.config import DataConfig
 from bigbird_jax.data.aclsum import aclsum_source
 from bigbird_jax.data.documents import Source
 from bigbird_jax.data.user_files import user_source
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 
 
 def open_source(config: DataConfig) -> Source:

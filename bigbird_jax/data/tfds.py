@@ -21,7 +21,7 @@ from bigbird_jax.data.formats.streams import RECORD_LIMIT, too_large
 from bigbird_jax.data.layouts import SPLIT_NAMES
 from bigbird_jax.data.records import Record, matching, to_documents
 from bigbird_jax.data.user_files import user_source
-from bigbird_jax.errors import UserError, suggest
+from bigbird_jax.runtime.errors import UserError, suggest
 
 PAPERS, PAPERS_HOME = "scientific_papers", "https://github.com/armancohan/long-summarization"
 TEXT_PACKAGES = ("summarization", "text", "text_simplification", "question_answering", "translate")

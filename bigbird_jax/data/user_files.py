@@ -18,7 +18,7 @@ from bigbird_jax.data.formats.streams import File, TooLargeError, first_bytes, o
 from bigbird_jax.data.formats.xlsx import xlsx_records
 from bigbird_jax.data.layouts import Pair
 from bigbird_jax.data.records import Record, malformed, to_documents
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 
 BY_FIRST_BYTES = {
     b"PAR1": parquet_records,

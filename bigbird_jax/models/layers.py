@@ -14,10 +14,10 @@ from bigbird_jax.attention import BayesSelector, BlockPattern, FactorisedBias, R
 from bigbird_jax.attention.api import attention_path
 from bigbird_jax.attention.bias import Bias
 from bigbird_jax.attention.cached import Memory, Past, attend_memory, attend_past
+from bigbird_jax.attention.panels import Panels
 from bigbird_jax.config import Architecture, AttentionConfig
 from bigbird_jax.models.linear import Linear, by_rows
 from bigbird_jax.models.positions import ConvBias, PairBias
-from bigbird_jax.panels import Panels
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,

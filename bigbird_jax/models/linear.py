@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from bigbird_jax.attention.panels import Panels
 from bigbird_jax.config import Architecture
-from bigbird_jax.panels import Panels
 
 
 class Linear(nnx.Linear):

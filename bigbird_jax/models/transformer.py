@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,25 +12,15 @@ from jax import Array
 
 from bigbird_jax.attention.bias import Bias
 from bigbird_jax.attention.cached import Past, empty_past
+from bigbird_jax.attention.panels import times_transposed
 from bigbird_jax.attention.problem import KEEP_PICKS
 from bigbird_jax.config import Architecture, AttentionConfig
+from bigbird_jax.data.batches import Batch
 from bigbird_jax.models.layers import NO_DROPOUT, Dropout, Layer, Side, Trace, norm
 from bigbird_jax.models.linear import by_rows, prepare_kernels, wide_product
 from bigbird_jax.models.positions import BucketedBias, sinusoids
 from bigbird_jax.models.spec import Params as Params
 from bigbird_jax.models.spec import Spec, cross_entropy
-from bigbird_jax.panels import times_transposed
-
-
-class Batch(NamedTuple):
-    """NumPy or JAX arrays. Masks are True on real tokens, and padding is on the right."""
-
-    source_BxS: Any
-    source_mask_BxS: Any
-    previous_BxT: Any
-    """The decoder's input: the start token, then the target."""
-    target_BxT: Any
-    target_mask_BxT: Any
 
 
 class Cache(NamedTuple):

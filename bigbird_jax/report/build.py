@@ -10,8 +10,7 @@ from pathlib import Path
 
 import jinja2
 
-from bigbird_jax import __version__, files
-from bigbird_jax.errors import UserError
+from bigbird_jax import __version__
 from bigbird_jax.report import drawing, exports
 from bigbird_jax.report.answers import answers
 from bigbird_jax.report.arms import arms_by_sample
@@ -22,6 +21,8 @@ from bigbird_jax.report.runs import Run, read_runs, require_runs
 from bigbird_jax.report.sections import Section, sections
 from bigbird_jax.report.speed import timings
 from bigbird_jax.report.trial import Trial
+from bigbird_jax.runtime import files
+from bigbird_jax.runtime.errors import UserError
 
 FORMAT_VERSION = 1
 PAGE, FOLDER, RECORD = "report.html", "report", "report.json"

@@ -17,7 +17,7 @@ from bigbird_jax.data.documents import (
     is_leaked,
     words,
 )
-from bigbird_jax.text import rouge
+from bigbird_jax.metrics import rouge
 from bigbird_jax.text.spelling import MUCH_UNSPELLED
 from bigbird_jax.text.tokenizer import Tokenizer
 

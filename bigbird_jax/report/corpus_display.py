@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from bigbird_jax.errors import UserError
 from bigbird_jax.report.corpus import SplitTally
 from bigbird_jax.report.table import align
+from bigbird_jax.runtime.errors import UserError
 
 BARS = " ▁▂▃▄▅▆▇█"
 

@@ -7,9 +7,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from bigbird_jax.metrics import rouge
 from bigbird_jax.report.runs import Run
 from bigbird_jax.report.speed import hardware
-from bigbird_jax.text import rouge
 
 PAPER_COLUMNS = (
     *("arm", "seed", "split", "id", "article_words", "reference_words", "summary_words"),

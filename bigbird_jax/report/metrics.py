@@ -5,9 +5,9 @@ import math
 from pathlib import Path
 from typing import Any
 
-from bigbird_jax import files
-from bigbird_jax.errors import UserError
 from bigbird_jax.report.runs import KEPT_CURVES, METRICS, TEXTS, read_runs
+from bigbird_jax.runtime import files
+from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.study.run_folder import RunFolder
 
 PATHS = {"data": ("source", "cache_dir", "tfds_dir"), "model": ("init",)}

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from bigbird_jax.config.systems import reads
+from bigbird_jax.metrics.redundancy import repetition
 from bigbird_jax.report.arms import Arm, mean
 from bigbird_jax.report.exports import Strong, Table
 from bigbird_jax.report.inference import POWER, Effect
 from bigbird_jax.report.speed import Timing, flaws, has_mixed_kernels
 from bigbird_jax.report.trial import LOSS, ROUGE_1, Measure, Trial
 from bigbird_jax.report.wording import MISSING, figures, listed, number, span, with_margin
-from bigbird_jax.text.redundancy import repetition
 
 SHARES = {
     "repeated_1grams": "repeated words",

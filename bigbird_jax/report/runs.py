@@ -13,10 +13,10 @@ from typing import Any
 from bigbird_jax.config import RunConfig
 from bigbird_jax.config.fields import flatten
 from bigbird_jax.config.systems import UPPER_BOUND, WITHOUT_MODEL, is_upper_bound
-from bigbird_jax.errors import UserError
+from bigbird_jax.metrics import redundancy, rouge
 from bigbird_jax.report.events import CURVES, Log, read_log
+from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.study.run_folder import RunFolder, stored_runs
-from bigbird_jax.text import redundancy, rouge
 
 # The two factors: the arm at each mixer and graph.
 DESIGN = {

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from bigbird_jax import steal
 from bigbird_jax.report.arms import Arm, grouped, standing_for
 from bigbird_jax.report.inference import ALPHA, Effect, Estimate, Family
 from bigbird_jax.report.runs import Run
 from bigbird_jax.report.wording import BUSY
+from bigbird_jax.runtime import steal
 
 # The parts of a summary's time, as sums of the length trial's timings.
 PARTS = {

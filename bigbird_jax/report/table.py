@@ -3,7 +3,6 @@
 import textwrap
 from typing import Any
 
-from bigbird_jax import steal
 from bigbird_jax.config.fields import flatten
 from bigbird_jax.config.systems import UPPER_BOUND
 from bigbird_jax.report.wording import (
@@ -14,6 +13,7 @@ from bigbird_jax.report.wording import (
     overlap_note,
     versions_note,
 )
+from bigbird_jax.runtime import steal
 from bigbird_jax.study.reuse import HARMLESS, text_version
 
 # A heading, the key in a run's results, and how to write it.

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from bigbird_jax import steal
 from bigbird_jax.report.inference import Estimate
+from bigbird_jax.runtime import steal
 
 FROZEN_NOTE = (
     "the training time is the head's alone. The frozen encoder also read each training paper once, "

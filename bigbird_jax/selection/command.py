@@ -15,14 +15,14 @@ from bigbird_jax.data.batches import make_batch
 from bigbird_jax.data.corpus import load_corpus
 from bigbird_jax.data.documents import Document, sample
 from bigbird_jax.data.sources import open_source
-from bigbird_jax.errors import UserError
 from bigbird_jax.models.pretrained import find_pretrained
+from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.selection import pictures
 from bigbird_jax.selection.measure import Assay, parse_selectors
 from bigbird_jax.selection.probe import Probe
 from bigbird_jax.selection.summary import summarise
 from bigbird_jax.study import environment
-from bigbird_jax.summarizer import Summarizer, SummarizerWarning
+from bigbird_jax.systems.summarizer import Summarizer, SummarizerWarning
 
 FORMAT_VERSION = 1
 # By default: the tokens read by a model whose positions set no limit, and the fewest blocks.

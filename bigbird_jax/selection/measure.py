@@ -17,7 +17,7 @@ from bigbird_jax.attention.graph import listed
 from bigbird_jax.attention.selectors.bayes import share_out
 from bigbird_jax.config import AttentionConfig, fields
 from bigbird_jax.data.batches import Batch
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.selection.probe import LayerInputs, Probe
 from bigbird_jax.selection.truth import Truth, truth
 

@@ -16,7 +16,7 @@ from bigbird_jax.attention.reference import block_graph
 from bigbird_jax.attention.selectors.bayes import share_out
 from bigbird_jax.config import AttentionConfig
 from bigbird_jax.data.batches import Batch
-from bigbird_jax.monitor import Monitor
+from bigbird_jax.runtime.monitor import Monitor
 from bigbird_jax.selection.measure import Assay
 from bigbird_jax.selection.probe import Probe
 from bigbird_jax.selection.truth import Truth, token_weights

@@ -9,12 +9,12 @@ import jax
 
 from bigbird_jax.config import Architecture, RunConfig, StudyConfig, arm_config
 from bigbird_jax.config.systems import has_model
-from bigbird_jax.errors import UserError
 from bigbird_jax.models.layers import Dropout
 from bigbird_jax.models.pretrained import FAMILIES, bart, encoders, t5
 from bigbird_jax.models.pretrained.storage import Storage, read_json
 from bigbird_jax.models.spec import Params, Spec
 from bigbird_jax.models.transformer import ModelSpec
+from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.study.plan import check_attention
 from bigbird_jax.systems.rivals import RIVALS
 from bigbird_jax.training.sharding import devices_used, map_named, share_of, split_axis

@@ -9,10 +9,11 @@ from typing import Any
 from bigbird_jax.config.systems import hit_limit, is_upper_bound
 from bigbird_jax.data.documents import Document
 from bigbird_jax.data.first_stage import staged
+from bigbird_jax.metrics import rouge
+from bigbird_jax.metrics.redundancy import against_article
 from bigbird_jax.study.run_folder import RunFolder
 from bigbird_jax.systems.base import RunContext, System
-from bigbird_jax.text import TEXT_VERSION, rouge
-from bigbird_jax.text.redundancy import against_article
+from bigbird_jax.text import TEXT_VERSION
 
 
 def predict(

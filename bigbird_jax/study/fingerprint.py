@@ -8,14 +8,13 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from bigbird_jax import files
 from bigbird_jax.config import RunConfig
+from bigbird_jax.runtime import files
 
 PACKAGE = Path(__file__).resolve().parents[1]
 # No run uses these for its numbers. What a config file sets is compared as settings.
 COMPUTE_NOTHING = (
     "cli.py",
-    "summarizer.py",
     "bench",
     "configs",
     "experiments",

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from bigbird_jax.config import StudyConfig
 from bigbird_jax.config.systems import has_model
-from bigbird_jax.hosts import ALONE, Hosts
+from bigbird_jax.runtime.hosts import ALONE, Hosts
 from bigbird_jax.study import processes
 from bigbird_jax.study.environment import device_notes
 from bigbird_jax.study.plan import chosen, plan

@@ -5,8 +5,8 @@ import sys
 import threading
 from pathlib import Path
 
-from bigbird_jax.errors import UserError
-from bigbird_jax.hosts import Hosts
+from bigbird_jax.runtime.errors import UserError
+from bigbird_jax.runtime.hosts import Hosts
 from bigbird_jax.study.environment import describe
 from bigbird_jax.study.processes import exit_with_parent
 

@@ -15,9 +15,9 @@ from typing import Any
 
 from bigbird_jax.config import StudyConfig
 from bigbird_jax.config.fields import flatten
-from bigbird_jax.errors import UserError
-from bigbird_jax.hosts import Hosts
-from bigbird_jax.interrupts import Interrupted
+from bigbird_jax.runtime.errors import UserError
+from bigbird_jax.runtime.hosts import Hosts
+from bigbird_jax.runtime.interrupts import Interrupted
 from bigbird_jax.study import processes
 from bigbird_jax.study.fingerprint import fingerprint
 from bigbird_jax.study.grid import announce, heading, work

@@ -8,7 +8,6 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from bigbird_jax import files
 from bigbird_jax.attention import attend
 from bigbird_jax.config import Architecture, RunConfig, StudyConfig, arm_config
 from bigbird_jax.config.arms import overruled, shared_config
@@ -16,13 +15,14 @@ from bigbird_jax.config.systems import has_model, ranking_of
 from bigbird_jax.data.corpus import Corpus, digest, load_corpus
 from bigbird_jax.data.first_stage import staged_corpus
 from bigbird_jax.data.tokens import training_examples
-from bigbird_jax.errors import UserError
+from bigbird_jax.metrics import rouge
 from bigbird_jax.models.layers import Side
 from bigbird_jax.models.pretrained import Pretrained
+from bigbird_jax.runtime import files
+from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.study import reuse
 from bigbird_jax.study.run_folder import RunFolder
 from bigbird_jax.systems.rivals import card_for, find_checkpoint
-from bigbird_jax.text import rouge
 from bigbird_jax.text.spelling import MARK, MUCH_UNSPELLED
 
 T = TypeVar("T")

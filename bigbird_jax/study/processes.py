@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from bigbird_jax import interrupts
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime import interrupts
+from bigbird_jax.runtime.errors import UserError
 
 # Fresh pages are dear, so glibc keeps what a step frees for the next one.
 MALLOC = {"MALLOC_TRIM_THRESHOLD_": "8000000000", "MALLOC_MMAP_THRESHOLD_": "4000000000"}

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bigbird_jax import files
 from bigbird_jax.config import StudyConfig
+from bigbird_jax.metrics import rouge
+from bigbird_jax.runtime import files
+from bigbird_jax.runtime.records import FORMAT_VERSION
 from bigbird_jax.study.reuse import is_from_other_code, text_version
-from bigbird_jax.study.run_folder import FORMAT_VERSION, RunFolder, stored_runs
-from bigbird_jax.text import rouge
+from bigbird_jax.study.run_folder import RunFolder, stored_runs
 
 COLUMNS = (
     *("arm", "seed", "status", "split", "num_examples"),

@@ -10,10 +10,10 @@ import urllib.parse
 from pathlib import Path
 from typing import Any
 
-from bigbird_jax import files
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime import files
+from bigbird_jax.runtime.errors import UserError
+from bigbird_jax.runtime.records import read_record, write_record
 
-FORMAT_VERSION = 1
 OUT_OF_MEMORY = (
     "Try train.remat, or a smaller train.batch_size, data.max_input_length or decode.beams."
 )
@@ -53,7 +53,7 @@ class RunFolder:
 
     def write(self, name: str, contents: dict[str, Any]) -> None:
         """Replaces a record such as run.json."""
-        files.write_json(self.path / name, {"format_version": FORMAT_VERSION, **contents})
+        write_record(self.path / name, contents)
 
     def result(self) -> dict[str, Any]:
         """The run's row of results. Until it has ended, its status is `pending`."""
@@ -122,20 +122,6 @@ class RunFolder:
         """Adds a line to predictions.jsonl."""
         with (self.path / "predictions.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(prediction, allow_nan=False) + "\n")
-
-
-def read_record(path: Path) -> dict[str, Any] | None:
-    """The contents of a run.json or result.json, or None if there is none."""
-    try:
-        contents = json.loads(path.read_bytes())
-        newer = contents.pop("format_version") > FORMAT_VERSION
-    except FileNotFoundError:
-        return None
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} is damaged ({error!r}). Delete it to go on.") from error
-    if newer:
-        raise UserError(f"{path} was written by a newer bigbird-jax. Upgrade to open it.")
-    return contents
 
 
 def stored_runs(workdir: Path) -> list[RunFolder]:

@@ -13,24 +13,25 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from bigbird_jax import steal
 from bigbird_jax.config import RunConfig
 from bigbird_jax.config.fields import flatten
 from bigbird_jax.config.loading import run_config
 from bigbird_jax.config.systems import is_upper_bound
 from bigbird_jax.data.corpus import Corpus
 from bigbird_jax.data.first_stage import staged_corpus
-from bigbird_jax.errors import TrainingDiverged, UserError
-from bigbird_jax.hosts import ALONE, Hosts
-from bigbird_jax.monitor import Monitor
+from bigbird_jax.metrics import rouge
+from bigbird_jax.runtime import steal
+from bigbird_jax.runtime.errors import TrainingDiverged, UserError
+from bigbird_jax.runtime.hosts import ALONE, Hosts
+from bigbird_jax.runtime.monitor import Monitor
+from bigbird_jax.runtime.timing import Clock
 from bigbird_jax.study import compile_cache, environment, evaluation, processes
 from bigbird_jax.study.run_folder import OUT_OF_MEMORY, RunFolder
 from bigbird_jax.systems.base import RunContext, System
 from bigbird_jax.systems.lead import Lead
 from bigbird_jax.systems.rivals import RIVALS, RivalSystem
 from bigbird_jax.systems.transformer import TransformerSystem
-from bigbird_jax.text import TEXT_VERSION, rouge
-from bigbird_jax.timing import Clock
+from bigbird_jax.text import TEXT_VERSION
 from bigbird_jax.training.sharding import layout_for
 
 SYSTEMS: dict[str, Callable[[RunContext], System]] = {

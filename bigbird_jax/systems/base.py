@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol
 from bigbird_jax.config import RunConfig
 from bigbird_jax.data.corpus import Corpus
 from bigbird_jax.data.documents import Document
-from bigbird_jax.hosts import ALONE, Hosts
-from bigbird_jax.monitor import Monitor
-from bigbird_jax.timing import Clock
+from bigbird_jax.runtime.hosts import ALONE, Hosts
+from bigbird_jax.runtime.monitor import Monitor
+from bigbird_jax.runtime.timing import Clock
 
 
 @dataclasses.dataclass(frozen=True)

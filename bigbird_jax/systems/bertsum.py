@@ -15,16 +15,17 @@ import numpy as np
 from jax import Array
 from tqdm import tqdm
 
-from bigbird_jax import files
 from bigbird_jax.config import Architecture, RunConfig
 from bigbird_jax.data.batches import examples_at
 from bigbird_jax.data.corpus import Corpus, digest
 from bigbird_jax.data.documents import Document
-from bigbird_jax.errors import UserError
 from bigbird_jax.models import bertsum
 from bigbird_jax.models.bertsum import BertSumSpec, Sentences, Windows
 from bigbird_jax.models.pretrained import Pretrained
 from bigbird_jax.models.spec import Params
+from bigbird_jax.runtime import files
+from bigbird_jax.runtime.errors import UserError
+from bigbird_jax.runtime.timing import Clock
 from bigbird_jax.systems.base import RunContext
 from bigbird_jax.systems.predictor import ModelCard
 from bigbird_jax.systems.rival import Reading, Rival
@@ -32,7 +33,6 @@ from bigbird_jax.systems.windows import pack
 from bigbird_jax.text import ranking
 from bigbird_jax.text.oracle import greedy_oracle
 from bigbird_jax.text.sentences import candidates
-from bigbird_jax.timing import Clock
 from bigbird_jax.training.checkpoints import Checkpoints
 from bigbird_jax.training.step import TrainState
 

@@ -16,9 +16,9 @@ from bigbird_jax.decoding.constraints import Marks, for_article
 from bigbird_jax.decoding.search import search
 from bigbird_jax.models.dmca import DmcaSpec, Keys, Sequences
 from bigbird_jax.models.spec import Params
+from bigbird_jax.runtime.timing import Clock
 from bigbird_jax.systems.predictor import ModelCard
 from bigbird_jax.systems.rival import Reading, Rival
-from bigbird_jax.timing import Clock
 
 
 class Dmca(Rival):

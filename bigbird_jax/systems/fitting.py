@@ -11,8 +11,8 @@ import numpy as np
 from bigbird_jax.data.batches import examples_at
 from bigbird_jax.data.corpus import Corpus
 from bigbird_jax.data.documents import Document, sample
-from bigbird_jax.errors import UserError
 from bigbird_jax.models.spec import Params, Spec
+from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.systems.base import Loss, RunContext
 from bigbird_jax.systems.predictor import ModelCard
 from bigbird_jax.training.checkpoints import Checkpoints

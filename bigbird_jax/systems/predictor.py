@@ -11,18 +11,18 @@ import jax
 import numpy as np
 from jax import Array
 
-from bigbird_jax import files
 from bigbird_jax.config import Architecture, DecodeConfig, RunConfig
 from bigbird_jax.data.batches import Batch, make_batch
 from bigbird_jax.data.documents import Document
 from bigbird_jax.data.tokens import Example, tokenize
 from bigbird_jax.decoding.constraints import Marks, for_article
 from bigbird_jax.decoding.search import search
-from bigbird_jax.errors import TrainingDiverged, UserError
 from bigbird_jax.models.transformer import ModelSpec, Params
+from bigbird_jax.runtime import files
+from bigbird_jax.runtime.errors import TrainingDiverged, UserError
+from bigbird_jax.runtime.timing import Clock
 from bigbird_jax.systems.base import Loss, Summary
 from bigbird_jax.text.tokenizer import Tokenizer
-from bigbird_jax.timing import Clock
 from bigbird_jax.training.step import summed_loss
 
 FORMAT_VERSION = 1

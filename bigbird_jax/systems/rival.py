@@ -14,9 +14,9 @@ from bigbird_jax.data.documents import Document
 from bigbird_jax.models.layers import NO_DROPOUT
 from bigbird_jax.models.pretrained import Pretrained
 from bigbird_jax.models.spec import Params, Spec
+from bigbird_jax.runtime.timing import Clock
 from bigbird_jax.systems.base import Loss, RunContext, Summary
 from bigbird_jax.systems.predictor import ModelCard, finite_loss, timed_lengths
-from bigbird_jax.timing import Clock
 
 
 class Reading(NamedTuple):

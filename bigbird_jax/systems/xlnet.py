@@ -15,10 +15,10 @@ from bigbird_jax.data.tokens import Example
 from bigbird_jax.models import xlnet
 from bigbird_jax.models.spec import Params
 from bigbird_jax.models.xlnet import Permuted, SegmentMemory, XLNetSpec
+from bigbird_jax.runtime.timing import Clock
 from bigbird_jax.systems.predictor import ModelCard
 from bigbird_jax.systems.rival import Reading, Rival
 from bigbird_jax.text.sentences import candidates
-from bigbird_jax.timing import Clock
 
 CLUSTERING_ROUNDS = 30
 

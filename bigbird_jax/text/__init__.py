@@ -1,4 +1,4 @@
-"""Tokenizers, sentences, ROUGE and the ranking of passages."""
+"""Tokenizers, sentences and the ranking of passages."""
 
 TEXT_VERSION = 2
 """The version of how files are read, sentences split and characters spelled.

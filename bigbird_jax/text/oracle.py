@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bigbird_jax.text.rouge import stems
+from bigbird_jax.text.stems import stems
 
 
 class _Overlap(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Self
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.text.spelling import MARK, Speller
 
 PAD, END = "<pad>", "</s>"

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.training.step import TrainState
 
 FORMAT_VERSION = 1

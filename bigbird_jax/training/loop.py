@@ -11,12 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from bigbird_jax import interrupts
 from bigbird_jax.config import TrainConfig
-from bigbird_jax.errors import TrainingDiverged
 from bigbird_jax.models.spec import Params, Spec
-from bigbird_jax.monitor import Monitor
-from bigbird_jax.timing import Clock
+from bigbird_jax.runtime import interrupts
+from bigbird_jax.runtime.errors import TrainingDiverged
+from bigbird_jax.runtime.monitor import Monitor
+from bigbird_jax.runtime.timing import Clock
 from bigbird_jax.training.checkpoints import Checkpoints
 from bigbird_jax.training.sharding import ONE_DEVICE, Layout
 from bigbird_jax.training.step import TrainState, train_step

@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from bigbird_jax.config import RunConfig, TrainConfig
-from bigbird_jax.hosts import ALONE, Hosts
+from bigbird_jax.runtime.hosts import ALONE, Hosts
 
 T = TypeVar("T")
 

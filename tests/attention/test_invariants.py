@@ -7,7 +7,7 @@ import pytest
 from jax.extend.core import subjaxprs
 
 from bigbird_jax.attention import BlockPattern, RelativeBias, attend
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 from tests.attention.cases import BOTH_PATHS, GRAPHS, PATTERN, inputs, make_bias
 
 MIXERS = pytest.mark.parametrize("mixer", ["softmax", "aft"])

@@ -7,7 +7,7 @@ from bigbird_jax.bench import process, race, scaling
 from bigbird_jax.bench.process import BenchmarkFailed
 from bigbird_jax.bench.race import Entry, Race, check_close
 from bigbird_jax.bench.settings import ScalingSettings
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 from experiments import bench
 
 

@@ -6,7 +6,7 @@ from bigbird_jax.config import DataConfig
 from bigbird_jax.data import tokens
 from bigbird_jax.data.corpus import digest, load_corpus
 from bigbird_jax.data.documents import Document
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.text.tokenizer import Tokenizer
 from tests.study.cases import json_lines, records, small_tokenizer, write_corpus
 

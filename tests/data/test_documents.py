@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from bigbird_jax.config import DataConfig
 from bigbird_jax.data.articles import read_articles
 from bigbird_jax.data.formats.streams import RECORD_LIMIT
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.text.sentences import split_sentences
 from tests.data.test_user_files import write_folder, zipped, zstd
 from tests.study.cases import json_lines

@@ -5,7 +5,7 @@ import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from bigbird_jax.text.rouge import best_rouge, rouge
+from bigbird_jax.metrics.rouge import best_rouge, rouge
 from bigbird_jax.text.sentences import lead, split_sentences, whole_sentences
 from bigbird_jax.text.tokenizer import Tokenizer
 from tests.study.cases import records, small_tokenizer

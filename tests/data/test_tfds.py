@@ -17,7 +17,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from bigbird_jax.config import DataConfig
 from bigbird_jax.data.documents import Document
 from bigbird_jax.data.sources import open_source
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 from tests.data.test_user_files import papers_archive
 from tests.study.cases import json_lines, records
 

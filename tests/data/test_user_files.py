@@ -23,7 +23,7 @@ from bigbird_jax.data.documents import Document, Skipped
 from bigbird_jax.data.formats.streams import PIECE, RECORD_LIMIT
 from bigbird_jax.data.records import field_text
 from bigbird_jax.data.sources import open_source
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 from tests.study.cases import json_lines
 
 ROWS = [

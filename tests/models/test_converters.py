@@ -13,10 +13,10 @@ from bigbird_jax.data import batches
 from bigbird_jax.data.aclsum import aclsum_source
 from bigbird_jax.data.tokens import tokenize
 from bigbird_jax.decoding.constraints import Marks
-from bigbird_jax.errors import UserError
 from bigbird_jax.models.pretrained import find_pretrained
 from bigbird_jax.models.pretrained.generation import decode_config
 from bigbird_jax.models.transformer import ModelSpec
+from bigbird_jax.runtime.errors import UserError
 from tests.models.cases import generate, logits_of, make_batch
 from tests.models.peers import peer, their_logits
 from tests.study.cases import small_tokenizer

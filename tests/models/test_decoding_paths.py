@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bigbird_jax import panels
+from bigbird_jax.attention import panels
 from tests.models.cases import logits_of, make_batch, make_spec, random_params
 
 

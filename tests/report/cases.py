@@ -7,13 +7,13 @@ import json
 import numpy as np
 
 from bigbird_jax.config import RunConfig, StudyConfig, arm_config
-from bigbird_jax.monitor import Monitor
+from bigbird_jax.metrics import rouge
 from bigbird_jax.report.arms import arms_by_sample
 from bigbird_jax.report.runs import read_runs
 from bigbird_jax.report.speed import timings
 from bigbird_jax.report.trial import Trial
+from bigbird_jax.runtime.monitor import Monitor
 from bigbird_jax.study.run_folder import RunFolder
-from bigbird_jax.text import rouge
 
 SIX = ("full", "bigbird", "bayes", "aft", "aft_sparse", "aft_bayes")
 MACHINE = {"backend": "cpu", "device": "cpu", "device_count": 1, "cpu": "Some CPU", "cores": 2}

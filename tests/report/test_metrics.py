@@ -7,11 +7,11 @@ from statistics import fmean
 
 import pytest
 
-from bigbird_jax.errors import UserError
-from bigbird_jax.monitor import Monitor
 from bigbird_jax.report.record import sample_record
 from bigbird_jax.report.runs import read_runs
 from bigbird_jax.report.sections import _summaries
+from bigbird_jax.runtime.errors import UserError
+from bigbird_jax.runtime.monitor import Monitor
 from experiments import report
 from tests.report.cases import add_log, add_run, analysed
 

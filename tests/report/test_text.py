@@ -13,10 +13,10 @@ from markdown_it import MarkdownIt
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
 
-from bigbird_jax.monitor import Monitor
+from bigbird_jax.metrics.redundancy import against_article, repetition
 from bigbird_jax.report.exports import Table, latex, markdown, papers_csv
 from bigbird_jax.report.runs import read_runs
-from bigbird_jax.text.redundancy import against_article, repetition
+from bigbird_jax.runtime.monitor import Monitor
 from tests.report.cases import add_run
 
 MARKUP = st.text("ab1 \n\\`*_{}[]()<>|&#!~^$%;-", max_size=20)

@@ -15,10 +15,10 @@ import pypdfium2
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from bigbird_jax.errors import UserError
-from bigbird_jax.monitor import Monitor
 from bigbird_jax.report.build import write_report
 from bigbird_jax.report.events import read_log
+from bigbird_jax.runtime.errors import UserError
+from bigbird_jax.runtime.monitor import Monitor
 from experiments.report import main
 from tests.report.cases import GPU, SIX, add_log, add_run
 

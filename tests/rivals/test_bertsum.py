@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from bigbird_jax.config import Architecture
 from bigbird_jax.config.schema import BertSumConfig
-from bigbird_jax.errors import UserError
 from bigbird_jax.models import bertsum
 from bigbird_jax.models.bertsum import BertSumSpec, Sentences
 from bigbird_jax.models.layers import NO_DROPOUT
 from bigbird_jax.models.pretrained.encoders import find_encoder
+from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.systems.windows import pack
 from tests.models.peers import peer
 from tests.rivals.cases import random_params, save_peer, shaped, tokens

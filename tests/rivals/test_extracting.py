@@ -11,10 +11,10 @@ from bigbird_jax.config import DataConfig, arm_config, build_config
 from bigbird_jax.data.corpus import load_corpus
 from bigbird_jax.data.documents import Document
 from bigbird_jax.data.first_stage import staged, staged_corpus
-from bigbird_jax.errors import UserError
+from bigbird_jax.metrics.rouge import rouge
+from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.text import ranking
 from bigbird_jax.text.oracle import bigram_recall, greedy_oracle
-from bigbird_jax.text.rouge import rouge
 from bigbird_jax.text.sentences import candidates, split_paragraphs
 from tests.study.cases import WORDS, json_lines, records
 

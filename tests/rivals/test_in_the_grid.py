@@ -13,10 +13,10 @@ from bigbird_jax.config import arm_config, build_config, find_config, load_confi
 from bigbird_jax.config.arms import overruled
 from bigbird_jax.config.loading import run_config
 from bigbird_jax.data.corpus import Corpus
-from bigbird_jax.errors import UserError
 from bigbird_jax.report.build import write_report
 from bigbird_jax.report.events import read_log
 from bigbird_jax.report.table import format_results
+from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.study import processes, worker
 from bigbird_jax.study.dry_run import dry_run
 from bigbird_jax.study.run_folder import RunFolder

@@ -9,14 +9,14 @@ from bigbird_jax.config import TrainConfig, build_config
 from bigbird_jax.config.arms import arm_config
 from bigbird_jax.config.schema import XLNetConfig
 from bigbird_jax.data.tokens import Example
-from bigbird_jax.errors import UserError
 from bigbird_jax.models import xlnet
 from bigbird_jax.models.pretrained.encoders import find_encoder
 from bigbird_jax.models.xlnet import XLNetSpec
+from bigbird_jax.runtime.errors import UserError
+from bigbird_jax.runtime.timing import Clock
 from bigbird_jax.systems.predictor import ModelCard
 from bigbird_jax.systems.xlnet import XLNet, nearest_to_centres
 from bigbird_jax.text.sentences import candidates
-from bigbird_jax.timing import Clock
 from bigbird_jax.training.step import initial_state, train_step
 from tests.models.peers import peer
 from tests.rivals.cases import random_params, save_peer, shaped, tokens

@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from bigbird_jax.attention import BayesSelector, BlockPattern, Head, attend, reference
 from bigbird_jax.attention.mixers import MIXERS
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.selection.summary import format_summary, ratio
 from bigbird_jax.selection.truth import token_weights, truth
 from experiments import selectors

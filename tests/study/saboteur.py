@@ -6,7 +6,7 @@ import sys
 import time
 
 from bigbird_jax.attention.selectors import random as pick  # noqa: F401
-from bigbird_jax.monitor import Monitor
+from bigbird_jax.runtime.monitor import Monitor
 from bigbird_jax.study.run_folder import RunFolder
 
 KIND, _, POINT = os.environ.get("BREAK_AT", "").partition(" ")

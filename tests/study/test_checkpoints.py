@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bigbird_jax.config import TrainConfig
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.training.checkpoints import Checkpoints
 from bigbird_jax.training.step import initial_state
 

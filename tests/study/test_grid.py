@@ -11,7 +11,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import bigbird_jax
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 from tests.study.cases import ROOT, predictions_of, records, rows_of, run, write_corpus
 
 pytestmark = pytest.mark.slow

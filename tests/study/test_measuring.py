@@ -4,11 +4,11 @@ import time
 import jax.numpy as jnp
 import numpy as np
 
-from bigbird_jax import files, steal
 from bigbird_jax.attention import BlockPattern
+from bigbird_jax.runtime import files, steal
+from bigbird_jax.runtime.timing import Clock
 from bigbird_jax.study.environment import cpu_name, describe, device_notes
 from bigbird_jax.systems.graph_image import FIXED, PICKED, UNSEEN, graph_image
-from bigbird_jax.timing import Clock
 
 
 def test_compilation_is_counted_once_for_each_shape_and_in_no_span(monkeypatch):

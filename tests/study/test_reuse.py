@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from bigbird_jax.config import build_config
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.study import fingerprint, reuse
 from bigbird_jax.study.plan import plan
 from bigbird_jax.study.run_folder import RunFolder

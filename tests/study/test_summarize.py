@@ -12,10 +12,10 @@ import sentencepiece
 import bigbird_jax
 from bigbird_jax.config import build_config
 from bigbird_jax.decoding.search import search
-from bigbird_jax.errors import UserError
 from bigbird_jax.models.pretrained.spiece import from_spiece
-from bigbird_jax.summarizer import SummarizerWarning
+from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.systems import predictor
+from bigbird_jax.systems.summarizer import SummarizerWarning
 from bigbird_jax.text.tokenizer import Tokenizer
 from experiments import summarize
 from tests.study.cases import ROOT, json_lines, records, small_tokenizer, write_corpus

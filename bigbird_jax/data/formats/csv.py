@@ -11,7 +11,7 @@ from bigbird_jax.data.documents import Skipped
 from bigbird_jax.data.formats.streams import RECORD_LIMIT, File, open_text
 from bigbird_jax.data.formats.table import ROWS_ABOVE_HEADER, is_header, no_header, row_record
 from bigbird_jax.data.records import Record, malformed
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 
 DELIMITERS = ",\t;|"
 

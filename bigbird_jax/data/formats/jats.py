@@ -6,7 +6,7 @@ from bigbird_jax.data.formats.latex import document_body
 from bigbird_jax.data.formats.markup import parse_xml, tag_of, text_of
 from bigbird_jax.data.formats.prose import paragraphs
 from bigbird_jax.data.formats.streams import File, read_as, whole_bytes
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.text.spelling import MARK
 
 PARTS = ("{*}front//{*}title-group/{*}article-title", "{*}front//{*}abstract", "{*}body")

@@ -9,7 +9,7 @@ from bigbird_jax.config import DataConfig
 from bigbird_jax.data.documents import Skipped
 from bigbird_jax.data.formats.streams import File, Text, open_text
 from bigbird_jax.data.records import Record, malformed, matching
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 
 LINES = (".jsonl", ".ndjson")
 WRAPPER_KEYS = ("data", "records", "rows", "items", "examples", "papers", "articles", "documents")

@@ -7,7 +7,7 @@ from typing import Any
 
 from bigbird_jax.data.formats.prose import CITATION, grouped, paragraphs
 from bigbird_jax.data.formats.streams import File, check_size, on_disk, read_as, whole_text
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 
 # The parser takes some seconds for this much, which is a book.
 LONGEST_SOURCE = 1_000_000

@@ -17,7 +17,7 @@ from bigbird_jax.data.formats.streams import (
     open_seekable,
     read_as,
 )
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.text.wrapping import is_complete, unwrap
 
 # A scan may still hold a page number or a library's stamp as text.

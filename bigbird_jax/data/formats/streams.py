@@ -14,7 +14,7 @@ from typing import IO, NamedTuple
 from charset_normalizer import from_bytes
 from xopen import xopen
 
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 
 # The longest arXiv papers have well under a tenth of this.
 RECORD_LIMIT = 16_000_000

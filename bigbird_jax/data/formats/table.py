@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from bigbird_jax.config import DataConfig
 from bigbird_jax.data.documents import Skipped
 from bigbird_jax.data.records import Record, malformed, matching, used_fields
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 
 ROWS_ABOVE_HEADER = 50
 

@@ -9,13 +9,13 @@ import numpy as np
 import tokenizers
 
 from bigbird_jax.config import Architecture, AttentionConfig
-from bigbird_jax.errors import UserError
 from bigbird_jax.models.pretrained import bart, spiece, t5
 from bigbird_jax.models.pretrained.generation import generation_settings
 from bigbird_jax.models.pretrained.storage import Storage, read_json
 from bigbird_jax.models.pretrained.torch_files import Tensor
 from bigbird_jax.models.spec import Params, Spec
 from bigbird_jax.models.transformer import ModelSpec
+from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.text.tokenizer import Tokenizer, read_backend
 
 FAMILIES = ("t5", "bart", "pegasus", "bigbird_pegasus")

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from bigbird_jax.config import Architecture
-from bigbird_jax.errors import UserError
 from bigbird_jax.models.transformer import Params
+from bigbird_jax.runtime.errors import UserError
 
 ACTIVATIONS = {
     "relu": "relu",

@@ -9,13 +9,13 @@ import tokenizers
 
 from bigbird_jax.config import Architecture
 from bigbird_jax.config.schema import BertSumConfig, XLNetConfig
-from bigbird_jax.errors import UserError
 from bigbird_jax.models.bertsum import BertSumSpec
 from bigbird_jax.models.pretrained import Pretrained, bert, check_sizes, find_backend, xlnet
 from bigbird_jax.models.pretrained.storage import Storage, read_json
 from bigbird_jax.models.pretrained.torch_files import Tensor
 from bigbird_jax.models.spec import Params
 from bigbird_jax.models.xlnet import XLNetSpec
+from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.text.tokenizer import Tokenizer
 
 FAMILIES = {"bertsum": ("bert", "distilbert"), "xlnet": ("xlnet",)}

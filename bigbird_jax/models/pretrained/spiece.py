@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 
 # Pegasus keeps this many ids for masks, after <pad> and </s>.
 PEGASUS_OFFSET = 103

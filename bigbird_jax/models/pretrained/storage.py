@@ -11,8 +11,8 @@ import numpy as np
 import safetensors
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-from bigbird_jax.errors import UserError
 from bigbird_jax.models.pretrained.torch_files import Tensor, read_torch_file
+from bigbird_jax.runtime.errors import UserError
 
 WEIGHTS = (
     *("model.safetensors", "model.safetensors.index.json"),

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from bigbird_jax.config import Architecture
-from bigbird_jax.errors import UserError
 from bigbird_jax.models.pretrained.bart import find_activation
 from bigbird_jax.models.spec import Params
 from bigbird_jax.models.xlnet import FORM
+from bigbird_jax.runtime.errors import UserError
 
 # Each is stored as [width, heads, head_dim].
 PROJECTIONS = {

@@ -12,7 +12,7 @@ import pytest
 from bigbird_jax.attention import attend, backends
 from bigbird_jax.attention.api import attention_path
 from bigbird_jax.attention.backends.native import build, library
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 from tests.attention.cases import PATTERN, inputs
 
 

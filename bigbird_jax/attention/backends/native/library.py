@@ -17,7 +17,7 @@ from jax.custom_batching import custom_vmap
 
 from bigbird_jax.attention.backends.native import build
 from bigbird_jax.attention.derivatives import vary_alike
-from bigbird_jax.errors import UserError, suggest
+from bigbird_jax.runtime.errors import UserError, suggest
 
 # Names the build to use in place of the fastest, or is "none" for the portable path.
 VARIABLE = "BIGBIRD_JAX_KERNELS"

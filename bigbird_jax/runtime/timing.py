@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from bigbird_jax import files, steal
+from bigbird_jax.runtime import files, steal
 
 QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 # Processes summarize different papers, so a compiler that shared out its tuning would wait forever.

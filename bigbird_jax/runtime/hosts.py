@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from bigbird_jax.errors import UserError
+from bigbird_jax.runtime.errors import UserError
 
 T = TypeVar("T")
 

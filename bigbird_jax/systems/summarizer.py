@@ -24,12 +24,13 @@ from bigbird_jax.config.systems import (
 )
 from bigbird_jax.data.documents import Document
 from bigbird_jax.data.first_stage import staged
-from bigbird_jax.errors import UserError, suggest
 from bigbird_jax.models.conversion import convert, stretch_positions
 from bigbird_jax.models.pretrained import find_pretrained, generation
 from bigbird_jax.models.pretrained.encoders import find_encoder, is_xlnet
 from bigbird_jax.models.spec import Params, Spec
-from bigbird_jax.study.run_folder import read_record
+from bigbird_jax.runtime.errors import UserError, suggest
+from bigbird_jax.runtime.records import read_record
+from bigbird_jax.runtime.timing import Clock
 from bigbird_jax.systems.base import Summary
 from bigbird_jax.systems.lead import extract
 from bigbird_jax.systems.predictor import ModelCard, Predictor
@@ -38,7 +39,6 @@ from bigbird_jax.systems.rivals import RIVALS
 from bigbird_jax.text.sentences import whole_sentences
 from bigbird_jax.text.spelling import MARK, MUCH_UNSPELLED
 from bigbird_jax.text.tokenizer import Tokenizer
-from bigbird_jax.timing import Clock
 from bigbird_jax.training.checkpoints import Checkpoints
 from bigbird_jax.training.step import initial_state
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from bigbird_jax.text.sentences import split_sentences
+from bigbird_jax.text.stems import stemming_tokenizer
 
 KINDS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 NAMES = tuple(kind + part for kind in KINDS for part in ("", "_precision", "_recall"))
@@ -28,32 +29,14 @@ def best_rouge(references: Sequence[str], prediction: str) -> tuple[int, dict[st
     return max(enumerate(scores), key=lambda each: each[1]["rouge1"])
 
 
-def stems(text: str) -> list[str]:
-    """The text's words as ROUGE counts them."""
-    return [stem for word in text.split() for stem in _stems_of(word)]
-
-
 def can_read(text: str) -> bool:
     """Whether at least 70% of the text's letters are a to z. ROUGE drops all others."""
     letters = [character for character in text if character.isalpha()]
     return sum(map(str.isascii, letters)) >= 0.7 * len(letters)
 
 
-@functools.lru_cache(2**17)
-def _stems_of(word: str) -> list[str]:
-    return list(_tokenizer().tokenize(word))
-
-
-@functools.cache
-def _tokenizer() -> Any:
-    # Imported late: it brings in NLTK, which is slow to load, and most commands never score.
-    from rouge_score import tokenizers
-
-    return tokenizers.DefaultTokenizer(use_stemmer=True)
-
-
 @functools.cache
 def _scorer() -> Any:
     from rouge_score import rouge_scorer
 
-    return rouge_scorer.RougeScorer(KINDS, tokenizer=_tokenizer())
+    return rouge_scorer.RougeScorer(KINDS, tokenizer=stemming_tokenizer())

@@ -1,0 +1,1 @@
+"""Files, clocks, hosts, interrupts and progress: nothing here knows about attention."""
