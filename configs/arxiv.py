@@ -17,7 +17,7 @@ from bigbird_jax.config import default_config
 def get_config() -> ConfigDict:
     """The study."""
     config = default_config()
-    config.model.init = "google-t5/t5-large"
+    config.model.update(init="google-t5/t5-large", precision="bfloat16")
     config.data.update(
         source="tfds:scientific_papers/arxiv", max_input_length=3072, max_target_length=256
     )

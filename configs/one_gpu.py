@@ -15,7 +15,7 @@ def get_config() -> ConfigDict:
     """The study."""
     config = default_config()
     config.seeds = (0, 1, 2)
-    config.model.init = "google-t5/t5-base"
+    config.model.update(init="google-t5/t5-base", precision="bfloat16")
     config.data.update(max_input_length=4096, max_target_length=256, num_buckets=2)
     config.train.update(
         steps=200,

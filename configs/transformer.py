@@ -21,6 +21,7 @@ def get_config() -> ConfigDict:
     config.update_from_flattened_dict(TRANSFORMER_2017)
     config.overrides.transformer = {"attention": {"graph": "dense"}}
     config.arms = ("transformer", "lead")
+    config.model.precision = "bfloat16"
     config.model.architecture.update(
         vocab_size=37_000,
         width=WIDTH,

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from bigbird_jax import __version__
 
@@ -31,6 +33,9 @@ CPU_NUMBERS = {
     "CPU implementer": "implementer",
     "CPU part": "part",
 }
+# Each type, and an error that only it and coarser types exceed when rounding numbers from 1 to 2.
+# bfloat16_3x is a TPU's "high" precision: each input as the sum of two bfloat16 numbers.
+ROUNDING = (("bfloat16", 2**-9), ("tensorfloat32", 2**-13), ("bfloat16_3x", 2**-20))
 
 
 def describe(device_count: int | None = None) -> dict[str, Any]:
@@ -55,8 +60,21 @@ def describe(device_count: int | None = None) -> dict[str, Any]:
         "device": device.device_kind,
         "device_count": device_count or jax.device_count(),
         "process_count": jax.process_count(),
+        "float32_products": float32_products(),
         "xla_flags": os.environ.get("XLA_FLAGS", ""),
     }
+
+
+def float32_products() -> str:
+    """The type to which the default device really rounds the inputs of a float32 matrix product.
+
+    Unless JAX is told otherwise, that is TF32 on a recent GPU and bfloat16 on a TPU. It is measured
+    here, since it also depends on the card, the driver's variables and XLA's flags.
+    """
+    x = np.random.default_rng(0).uniform(1, 2, (512, 512)).astype(np.float32)
+    product = np.asarray(jnp.matmul(x, np.eye(len(x), dtype=np.float32)))
+    error = abs(product - x).max()
+    return next((name for name, least in ROUNDING if error > least), "float32")
 
 
 def cpu_name(info: Path = Path("/proc/cpuinfo")) -> str:
@@ -80,7 +98,8 @@ def hardware(environment: dict[str, Any]) -> str:
 def device_notes(environment: dict[str, Any], used: int | None = None) -> list[str]:
     """The devices, and a warning for each kind left idle. Training takes `used` of them."""
     backend, count = environment["backend"], environment["device_count"]
-    name = f"{environment['cpu']}, {environment['cores']} core{'s' * (environment['cores'] != 1)}"
+    cores = "1 core" if environment["cores"] == 1 else f"{environment['cores']} cores"
+    name = f"{environment['cpu']}, {cores}"
     notes = [f"Device: {backend} ({name if backend == 'cpu' else environment['device']})"]
     if count > 1:
         notes[0] += f" x {count}"

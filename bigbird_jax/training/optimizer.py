@@ -33,7 +33,9 @@ def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
         "adamw": optax.adamw(
             schedule, b2=config.beta2, weight_decay=config.weight_decay, mask=is_matrix
         ),
-        "adafactor": optax.adafactor(schedule),
+        # Optax would scale each step by the parameter's size, down to 1e-3 of the rate, which all
+        # but freezes whatever starts at zero: AFT's gate, position tables and every bias.
+        "adafactor": optax.adafactor(schedule, multiply_by_parameter_scale=False),
     }
     clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
     return optax.chain(clip, rules[config.optimizer])

@@ -43,7 +43,7 @@ def first_step(batch, **changes):
         ),
         pytest.param(
             make_spec("aft", aft_form="full"),
-            {"optimizer": "adafactor", "learning_rate": 0.1},
+            {"optimizer": "adafactor"},
             id="aft-full",
         ),
     ],
