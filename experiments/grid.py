@@ -29,6 +29,9 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--dry-run", action="store_true", help="list the runs with their sizes, and make none"
     )
+    parser.add_argument(
+        "--prepare", action="store_true", help="download and tokenize, and make no run"
+    )
     parser.add_argument("--task", type=int, metavar="N", help="make only run N, counting from 0")
     parser.add_argument(
         "--no-report", action="store_true", help="leave report.html to experiments.report"
@@ -37,7 +40,10 @@ def main(argv: Sequence[str]) -> int:
     several.add_argument("--processes", type=int, default=1, metavar="N", help="how many")
     several.add_argument("--process-id", type=int, metavar="I", help="this one's number, from 0")
     several.add_argument(
-        "--coordinator", default="", metavar="HOST:PORT", help="where process 0 listens"
+        "--coordinator",
+        default="",
+        metavar="HOST:PORT",
+        help="where process 0 listens; with `auto`, JAX finds all three, as on a TPU slice",
     )
     arguments, study = cli.parse_with_config(parser, argv)
 
@@ -45,8 +51,8 @@ def main(argv: Sequence[str]) -> int:
     import jax
 
     from bigbird_jax.report.table import format_results
-    from bigbird_jax.runtime.hosts import Hosts
-    from bigbird_jax.study.grid import run_grid
+    from bigbird_jax.runtime.hosts import find_hosts
+    from bigbird_jax.study.grid import prepare_grid, run_grid
     from bigbird_jax.study.multihost import run_grid_on_hosts
     from bigbird_jax.study.plan import chosen
     from bigbird_jax.study.reuse import OnCodeChange
@@ -58,16 +64,15 @@ def main(argv: Sequence[str]) -> int:
     if arguments.dry_run:
         print(_listing(study, arguments.processes, arguments.task))
         return 0
-    if arguments.processes > 1 and arguments.process_id is None:
-        raise UserError("Several processes each need a --process-id, counting from 0.")
-    if arguments.processes == 1 and arguments.coordinator and arguments.process_id is None:
-        raise UserError("--coordinator needs --processes and --process-id too.")
-    hosts = Hosts(arguments.coordinator, arguments.processes, arguments.process_id or 0)
 
     workdir = arguments.workdir or Path("runs", arguments.config.stem)
     on_code_change: OnCodeChange = (
         "reuse" if arguments.reuse else "rerun" if arguments.rerun else "refuse"
     )
+    if arguments.prepare:
+        prepare_grid(study, workdir, on_code_change)
+        return 0
+    hosts = find_hosts(arguments.coordinator, arguments.processes, arguments.process_id)
     if hosts.count > 1:
         results, finished = run_grid_on_hosts(study, workdir, hosts, on_code_change, arguments.task)
     else:

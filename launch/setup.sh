@@ -1,6 +1,6 @@
-# Sourced by the other scripts. `install EXTRAS` makes the virtual environment, installs the project
-# with those extras (test,peers,lint or nothing), and sets $python. $PYTHON chooses the interpreter,
-# and $VENV the environment's folder.
+# Sourced by the other scripts. `install EXTRAS` makes the virtual environment and installs the
+# project with those extras (test,peers,lint or nothing). $PYTHON chooses the interpreter, and $VENV
+# the environment's folder.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${VENV:-$root/.venv}
@@ -19,18 +19,19 @@ find_python() {
     exit 2
 }
 
-# CUDA 12's build serves the widest range of NVIDIA drivers and GPUs.
-cuda_requirement() {
-    if [[ $(nvidia-smi -L 2>/dev/null) == GPU* ]]; then echo 'jax[cuda12]'; fi
+has_gpu() {
+    [[ $(nvidia-smi -L 2>/dev/null) == GPU* ]]
 }
 
+# install [EXTRAS [cuda]]. JAX's CUDA build comes too if it is asked for, or if there is a GPU here.
 install() {
-    local extras=${1:-} base cuda stamp
+    local extras=${1:-} cuda='' base stamp
     if ! "$python" -m pip --version >/dev/null 2>&1; then
         base=$(find_python)
         "$base" -m venv "$venv" >&2
     fi
-    cuda=$(cuda_requirement)
+    # CUDA 12's build serves the widest range of NVIDIA drivers and GPUs.
+    if [[ ${2:-} == cuda ]] || has_gpu; then cuda='jax[cuda12]'; fi
     # pip runs again only when what it is asked for changes, so later starts need no network.
     stamp=$venv/.installed-$({ echo "$root $extras $cuda"; cat "$root/pyproject.toml"; } | cksum | cut -d' ' -f1)
     if [[ ! -e $stamp ]]; then
@@ -39,4 +40,25 @@ install() {
             --editable "$root${extras:+[$extras]}" ${cuda:+"$cuda"} >&2
         touch "$stamp"
     fi
+}
+
+# Exits unless JAX computes on a GPU, and keeps later commands from falling back to the CPU.
+require_gpu() {
+    # Naming the platform makes a broken CUDA an error. JAX still skips it in silence when it sees no
+    # NVIDIA device at all, so the outcome is checked too.
+    export JAX_PLATFORMS=cuda,cpu
+    local output
+    # Several tasks on one node check at once, so none may reserve the GPUs' memory.
+    if ! output=$(XLA_PYTHON_CLIENT_PREALLOCATE=false "$python" -c 'import jax; jax.devices("gpu")' 2>&1); then
+        echo "error: JAX cannot use a GPU on $HOSTNAME (${output##*$'\n'}). Check nvidia-smi there," \
+            "and that JAX's CUDA build is installed: $python -m pip install 'jax[cuda12]'" >&2
+        exit 2
+    fi
+}
+
+# Replaces this shell with experiments.grid. It installs nothing.
+exec_grid() {
+    # The caller's folder stays current, so that relative paths mean what the caller meant.
+    export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
+    exec "$python" -P -m experiments.grid --config "$root/configs/aft_bayes.py" "$@"
 }

@@ -1,10 +1,12 @@
 """Files that a crash, or a second process, cannot leave half written."""
 
 import contextlib
+import errno
 import fcntl
 import hashlib
 import json
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,7 @@ def write_text(path: Path, text: str) -> None:
 
 def write_bytes(path: Path, content: bytes) -> None:
     """Replaces the file in one step."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{platform.node()}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
             file.write(content)
@@ -45,6 +47,10 @@ def locked(path: Path, wait: bool) -> Iterator[int | None]:
             fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:
             descriptor = None
+        except OSError as error:
+            # Some clusters' file systems have no locks. docs/scaling.md says what is safe there.
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
         yield descriptor
 
 

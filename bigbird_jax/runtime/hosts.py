@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -13,6 +14,9 @@ from jax.experimental import multihost_utils
 from bigbird_jax.runtime.errors import UserError
 
 T = TypeVar("T")
+
+# How long JAX may wait for the coordinator's name to resolve, as its own default does.
+DETECTION_SECONDS = 300
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,3 +118,38 @@ class Hosts:
 
 
 ALONE = Hosts()
+
+
+def find_hosts(coordinator: str, count: int, rank: int | None) -> Hosts:
+    """This process's place, from the grid's flags. With the coordinator `auto`, JAX finds it."""
+    if coordinator == "auto":
+        return _detect(count if count != 1 else None, rank)
+    if rank is None and count > 1:
+        raise UserError("Several processes each need a --process-id, counting from 0.")
+    if rank is None and coordinator:
+        raise UserError("--coordinator needs --processes and --process-id too.")
+    return Hosts(coordinator, count, rank or 0)
+
+
+def _detect(count: int | None, rank: int | None) -> Hosts:
+    """What `jax.distributed.initialize()` would find. On a TPU VM it asks the metadata server."""
+    # The public function would also connect, but only the grid's workers may do that.
+    from jax._src.clusters import ClusterEnv
+
+    try:
+        coordinator, count, rank, _ = ClusterEnv.auto_detect_unset_distributed_params(
+            coordinator_address=None,
+            num_processes=count,
+            process_id=rank,
+            local_device_ids=None,
+            cluster_detection_method=None,
+            initialization_timeout=DETECTION_SECONDS,
+        )
+    except (OSError, RuntimeError, ValueError) as error:
+        raise UserError(
+            f"JAX cannot find the other processes ({error}). Give --coordinator HOST:PORT, "
+            "--processes and --process-id."
+        ) from error
+    if coordinator is None and count is None:
+        print("Warning: JAX finds no cluster, so this process works alone.", file=sys.stderr)
+    return find_hosts(coordinator or "", 1 if count is None else count, rank)

@@ -11,8 +11,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from bigbird_jax.config import StudyConfig
+from bigbird_jax.config import StudyConfig, fields
 from bigbird_jax.config.systems import has_model
+from bigbird_jax.models.pretrained.storage import at_revision
 from bigbird_jax.runtime.hosts import ALONE, Hosts
 from bigbird_jax.study import processes
 from bigbird_jax.study.environment import device_notes
@@ -41,11 +42,9 @@ def run_grid(
     environment = processes.probe_environment()
     announce(environment, runs, notes, workdir)
     folders = [run.folder for run in runs]
-    # All are settled first, so that results.json never shows outdated scores beside new ones.
-    for run in runs:
-        with run.folder.lock(wait=False) as lock:
-            if lock is not None:
-                settle(run, on_code_change)
+    # All are settled first, so that results.json never shows outdated scores beside new ones. A
+    # task leaves the others' unfinished runs alone: their locks may not reach this host.
+    _settle_free([x for x in runs if task is None or x.folder.is_finished()], on_code_change)
     write_results(workdir, study, environment, folders)
 
     durations: list[float] = []
@@ -70,6 +69,20 @@ def run_grid(
     return write_results(workdir, study, environment, folders)
 
 
+def prepare_grid(study: StudyConfig, workdir: Path, on_code_change: OnCodeChange) -> None:
+    """Fetches the models, fills the cache and sets up the runs' folders, but makes no run."""
+    runs, notes = plan(study, workdir.expanduser().resolve(), on_code_change)
+    _settle_free(runs, on_code_change)
+    _say("\n".join([*notes, f"{workdir} is ready, and its runs need no network."]))
+
+
+def _settle_free(runs: list[Run], on_code_change: OnCodeChange) -> None:
+    for run in runs:
+        with run.folder.lock(wait=False) as lock:
+            if lock is not None:
+                settle(run, on_code_change)
+
+
 def announce(environment: dict[str, Any], runs: list[Run], notes: list[str], workdir: Path) -> None:
     """Says where the runs will be made."""
     count = environment["process_count"]
@@ -86,10 +99,13 @@ def heading(runs: list[Run], run: Run) -> str:
 
 def work(run: Run, lock: int | None, hosts: Hosts = ALONE) -> int:
     """Makes the run in a worker, and returns its exit status. Only the leader has a lock."""
-    folder = run.folder
+    folder, config = run.folder, run.config
+    # The hub may have moved on since the plan, and the worker must read the files that it saw.
+    if revision := run.inputs.get("model revision"):
+        config = fields.replace(config, "model.init", at_revision(config.model.init, revision))
     order = {
         "folder": [str(folder.workdir), folder.arm, folder.seed],
-        "config": dataclasses.asdict(run.config),
+        "config": dataclasses.asdict(config),
         "corpus": str(run.corpus),
         "hosts": dataclasses.asdict(hosts),
     }

@@ -83,6 +83,8 @@ def _claim(
     locks = {}
     for number, run in enumerate(runs):
         with contextlib.ExitStack() as stack:
+            if run not in asked and not run.folder.is_finished():
+                continue
             if (lock := stack.enter_context(run.folder.lock(wait=False))) is not None:
                 settle(run, on_code_change)
             if run not in asked:

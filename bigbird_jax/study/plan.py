@@ -75,6 +75,8 @@ def plan(
                 ]
         if checkpoint := pretrained.get(arm):
             inputs["pretrained files"] = model_digest(checkpoint)
+            if checkpoint.storage.revision:
+                inputs["model revision"] = checkpoint.storage.revision
             if config.model.architecture != Architecture():
                 notes += [
                     f"Warning: model.architecture is unused: {config.model.init} has its own."

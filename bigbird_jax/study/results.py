@@ -23,6 +23,7 @@ COLUMNS = (
     *("peak_memory_bytes", "peak_device_memory_bytes", "from_other_code", "error"),
     *("upper_bound", "head_parameters", "stolen_share"),
     *("hit_limit", "text_version", "scored_in_training", "from_other_documents"),
+    *("model_revision", "float32_products"),
 )
 
 
@@ -30,11 +31,19 @@ def write_results(
     workdir: Path, study: StudyConfig, environment: dict[str, Any], folders: Sequence[RunFolder]
 ) -> dict[str, Any]:
     """Writes both files, and returns the JSON. Runs from earlier commands keep their rows."""
-    # The lock keeps a slower process from replacing these files with an older view.
-    with files.locked(workdir / ".lock", wait=True):
+
+    def rows() -> list[dict[str, Any]]:
         others = [x for x in stored_runs(workdir) if x.has_work() or x.read("result.json")]
-        runs = [_row(folder) for folder in dict.fromkeys([*folders, *others])]
-        return _write(workdir, study, environment, runs)
+        return [_row(folder) for folder in dict.fromkeys([*folders, *others])]
+
+    # A slower process must not leave an older view in these files. The lock may not reach other
+    # hosts, so each process also looks again after writing.
+    with files.locked(workdir / ".lock", wait=True):
+        while True:
+            runs = rows()
+            results = _write(workdir, study, environment, runs)
+            if rows() == runs:
+                return results
 
 
 def _row(folder: RunFolder) -> dict[str, Any]:
@@ -44,6 +53,8 @@ def _row(folder: RunFolder) -> dict[str, Any]:
         row["text_version"] = text_version(row)
         row["scored_in_training"] = request.get("scored_in_training")
         row["from_other_documents"] = "earlier_inputs" in request
+        row["model_revision"] = request["inputs"].get("model revision")
+        row["float32_products"] = row.get("environment", {}).get("float32_products")
     return {**row, "config": request and request["config"], "inputs": request and request["inputs"]}
 
 

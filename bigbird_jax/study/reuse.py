@@ -30,7 +30,7 @@ SCORING = (
 # Where a fingerprint is unchanged, it does not matter how these settings name the same thing.
 STANDS_FOR = {
     "training documents": ("data.source", "data.summary_list", "data.encoding"),
-    "pretrained files": ("model.init",),
+    "pretrained files": ("model.init", "model revision"),
 }
 
 CORPUS_FINGERPRINTS = ("training documents", "titles")
@@ -77,7 +77,7 @@ def _shared_inputs(config: RunConfig, shared: RunConfig, inputs: dict[str, Any])
     return {
         key: inputs[key]
         for key, names in STANDS_FOR.items()
-        if key in inputs and all(own[name] == common[name] for name in names)
+        if key in inputs and all(own.get(name) == common.get(name) for name in names)
     }
 
 

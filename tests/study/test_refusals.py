@@ -101,7 +101,7 @@ def test_a_missing_split_is_refused(command, tmp_path):
 
 
 def test_an_unreachable_model_is_refused(command, monkeypatch):
-    def unreachable(name, file):
+    def unreachable(name, file, revision):
         raise ConnectionError("no route")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,52 +10,102 @@ from typing import Any
 import huggingface_hub
 import numpy as np
 import safetensors
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub import errors
 
 from bigbird_jax.models.pretrained.torch_files import Tensor, read_torch_file
 from bigbird_jax.runtime.errors import UserError
 
 WEIGHTS = (
-    *("model.safetensors", "model.safetensors.index.json"),
-    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
 )
+# OWNER/NAME@REVISION. A colon does too, since in an arm's name an @ starts the next setting.
+BEFORE_REVISION = re.compile("[@:]")
+LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+
+
+def at_revision(name: str, revision: str) -> str:
+    """The name of the same model on the hub, at this revision."""
+    return f"{BEFORE_REVISION.split(name)[0]}@{revision}"
 
 
 class Storage:
-    """The files of the folder `name`, or else of the hub's model `name`, fetched as needed."""
+    """The files of the folder `name`, or else of the hub's model `name`, fetched as needed.
+
+    A hub id may end in @REVISION: a branch, a tag or a commit. The first file that is fetched
+    resolves it to a commit, and every later file comes from that commit.
+    """
 
     def __init__(self, name: str) -> None:
         self.name, self._folder = name, Path(name).expanduser()
+        self._repository, *named = BEFORE_REVISION.split(name, maxsplit=1)
+        self._requested = named[0] if named else "main"
+        self.revision: str | None = None
+        """The hub's commit, once a file has been fetched. None for a folder."""
         self.used: list[Path] = []
         self.unreachable: list[str] = []
         """Files that the hub may have, but that are not cached and could not be asked for."""
-        is_path = name.startswith((".", "/", "~")) or name.count("/") > 1 or self._folder.exists()
-        if not name or (is_path and not self._folder.is_dir()):
+        is_path = name.startswith((".", "/", "~")) or self._repository.count("/") > 1
+        if not name or ((is_path or self._folder.exists()) and not self._folder.is_dir()):
             raise UserError(f"There is no folder {name} to hold a model.")
+        if not self._requested and not self._folder.is_dir():
+            raise UserError(f"{name} lacks its revision. Add a branch, a tag or a commit.")
 
     def find(self, file: str) -> Path | None:
         """The file on this machine, or None if the checkpoint has no such file."""
-        path = self._folder / file
-        if not self._folder.is_dir():
-            try:
-                path = Path(huggingface_hub.hf_hub_download(self.name, file))
-            except Exception as error:
-                if isinstance(error, EntryNotFoundError) and self.used:
-                    known_absent = (
-                        huggingface_hub.try_to_load_from_cache(self.name, file) is not None
-                    )
-                    if isinstance(error, LocalEntryNotFoundError) and not known_absent:
-                        self.unreachable.append(file)
-                    return None
-                reason = (str(error).strip().splitlines() or [""])[0]
-                raise UserError(
-                    f"The model {self.name} is not a folder, and the Hugging Face hub did not give "
-                    f"its {file} ({type(error).__name__}: {reason}). Check the name and network."
-                ) from error
-        if not path.is_file():
+        path = self._folder / file if self._folder.is_dir() else self._fetch(file)
+        if path is None or not path.is_file():
             return None
         self.used.append(path)
         return path
+
+    def _fetch(self, file: str) -> Path | None:
+        repository, commit = self._repository, self.revision
+        # A commit never changes, so what the cache knows of it is final, a file's absence too.
+        if commit and (
+            cached := huggingface_hub.try_to_load_from_cache(repository, file, revision=commit)
+        ):
+            return Path(cached) if isinstance(cached, str) else None
+        try:
+            path = Path(
+                huggingface_hub.hf_hub_download(
+                    repository, file, revision=commit or self._requested
+                )
+            )
+        except Exception as error:
+            if commit is None or not isinstance(error, errors.EntryNotFoundError):
+                raise UserError(self._advice(file, error)) from error
+            if isinstance(error, errors.LocalEntryNotFoundError):
+                self.unreachable.append(file)
+            return None
+        # The cache keeps each file as snapshots/COMMIT/FILE.
+        self.revision = path.parent.name
+        return path
+
+    def _advice(self, file: str, error: Exception) -> str:
+        repository = self._repository
+        if isinstance(error, errors.GatedRepoError):
+            return (
+                f"The model {repository} is gated. Ask for access at "
+                f"https://huggingface.co/{repository}, then {LOG_IN}."
+            )
+        if isinstance(error, errors.RepositoryNotFoundError):
+            return (
+                f"The model {repository} is not a folder, and the Hugging Face hub does not show "
+                f"it. Check the name. If the model is private, {LOG_IN}."
+            )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return (
+                f"The model {repository} has no revision {self._requested}. Name one of its "
+                "branches, tags or commits."
+            )
+        reason = str(error).strip().partition("\n")[0]
+        return (
+            f"The model {self.name} is not a folder, and the Hugging Face hub did not give its "
+            f"{file} ({type(error).__name__}: {reason}). Check the name and network."
+        )
 
     def need(self, file: str) -> Path:
         """The file on this machine."""
