@@ -14,6 +14,7 @@ from tqdm import tqdm
 from bigbird_jax.config import StudyConfig, fields
 from bigbird_jax.config.systems import has_model
 from bigbird_jax.models.pretrained.storage import at_revision
+from bigbird_jax.runtime.devices import accelerator_left_free
 from bigbird_jax.runtime.hosts import ALONE, Hosts
 from bigbird_jax.study import processes
 from bigbird_jax.study.environment import device_notes
@@ -26,6 +27,7 @@ from bigbird_jax.training.sharding import devices_used
 MALLOC = processes.MALLOC
 
 
+@accelerator_left_free()
 def run_grid(
     study: StudyConfig,
     workdir: str | Path,

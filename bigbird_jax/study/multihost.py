@@ -15,6 +15,7 @@ from typing import Any
 
 from bigbird_jax.config import StudyConfig
 from bigbird_jax.config.fields import flatten
+from bigbird_jax.runtime.devices import accelerator_left_free
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.runtime.hosts import Hosts
 from bigbird_jax.runtime.interrupts import Interrupted
@@ -31,6 +32,7 @@ FIRST_WAIT_IN_TIMEOUTS = 10
 OWN = ("data.cache_dir", "data.tfds_dir")
 
 
+@accelerator_left_free()
 def run_grid_on_hosts(
     study: StudyConfig,
     workdir: str | Path,

@@ -4,6 +4,8 @@ import errno
 import fcntl
 import functools
 import json
+import subprocess
+import sys
 from unittest import mock
 
 import jax
@@ -14,24 +16,71 @@ import pytest
 from jax._src.clusters import ClusterEnv
 
 from bigbird_jax.config import TrainConfig, build_config, find_config, load_config
+from bigbird_jax.runtime.devices import accelerator_left_free
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.runtime.hosts import ALONE, Hosts, find_hosts
 from bigbird_jax.study import environment, grid, processes, results
 from bigbird_jax.study.run_folder import RunFolder
 from bigbird_jax.training.optimizer import make_optimizer
-from tests.study.cases import write_corpus
+from tests.models.cases import BART, make_spec
+from tests.study.cases import ROOT, write_corpus
+
+# A stand-in accelerator, which is really the CPU, counts how often JAX claims it.
+GRID_FROM_PYTHON = """
+import json, sys
+import jax.extend.backend
+from jax._src import xla_bridge
+from bigbird_jax.config import build_config
+from bigbird_jax.study import grid, processes
+
+claims = []
+def claim():
+    claims.append(1)
+    return xla_bridge.make_cpu_client()
+
+jax.extend.backend.register_backend_factory("standin", claim, priority=500)
+jax.config.update("jax_platforms", "standin,cpu")
+processes.probe_environment = lambda: json.loads(sys.argv[4])
+grid.work = lambda *_: print(len(claims))
+study = build_config({"arms": ["bayes"], "model.init": sys.argv[1], "data.source": sys.argv[2]})
+grid.run_grid(study, sys.argv[3])
+print(xla_bridge.backends_are_initialized())
+jax.numpy.ones(2).sum()
+print(len(claims))
+"""
+
+
+@pytest.mark.slow
+def test_a_grid_called_from_python_leaves_the_accelerator_to_its_workers(model, tmp_path):
+    corpus, probed = write_corpus(tmp_path / "corpus"), json.dumps(environment.describe())
+    line = [sys.executable, "-c", GRID_FROM_PYTHON, model, corpus, tmp_path / "work", probed]
+    process = subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
+    # It is unclaimed while the worker runs, and the caller can still claim it afterwards.
+    assert process.stdout.split() == ["0", "False", "1"], process.stderr
+
+
+def test_a_caller_that_already_holds_the_accelerator_is_warned(monkeypatch, capsys):
+    held = jnp.ones(2)
+    for platform, warnings in (("cpu", 0), ("gpu", 1)):
+        monkeypatch.setattr(jax, "default_backend", lambda platform=platform: platform)
+        with accelerator_left_free():
+            assert capsys.readouterr().err.count("Warning") == warnings
+    assert held.devices() == {jax.devices()[0]}
 
 
 @pytest.mark.parametrize("name", ["adam", "adamw", "adafactor"])
-def test_a_parameter_that_starts_at_zero_moves_as_far_as_any_other(name):
+def test_every_parameter_that_starts_at_zero_moves_at_the_learning_rate(name):
+    # A gate's matrix is wide enough for Adafactor to factor, and the others are not.
+    shapes = {(2, 128, 128)}
+    for spec in (make_spec("aft"), make_spec("aft", BART, aft_form="conv")):
+        shapes |= {x.shape for x in jax.eval_shape(spec.init).values()}
     rng = np.random.default_rng(0)
-    shapes = {"factored": (2, 128, 128), "table": (32, 2), "bias": (8,), "scalar": ()}
-    zeros = {key: np.zeros(shape, np.float32) for key, shape in shapes.items()}
-    grads = {key: rng.normal(size=shape).astype(np.float32) for key, shape in shapes.items()}
+    zeros = {str(shape): np.zeros(shape, np.float32) for shape in shapes}
+    grads = {key: rng.choice(np.float32([-1, 1]), x.shape) for key, x in zeros.items()}
     optimizer = make_optimizer(TrainConfig(optimizer=name, learning_rate=1e-3, warmup_steps=1))
     updates, _ = jax.jit(lambda g, x: optimizer.update(g, optimizer.init(x), x))(grads, zeros)
-    for update in updates.values():
-        assert np.sqrt(np.mean(np.square(update))) == pytest.approx(1e-3, rel=0.05)
+    for key, update in updates.items():
+        np.testing.assert_allclose(update, -1e-3 * grads[key], rtol=0.01, err_msg=key)
 
 
 def test_adafactors_state_is_laid_out_as_in_released_checkpoints():
