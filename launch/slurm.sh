@@ -4,7 +4,7 @@
 #   launch/slurm.sh array --gpus=1 --time=4:00:00 -- --config one_gpu
 #   launch/slurm.sh nodes --nodes=4 --ntasks-per-node=8 --gpus-per-node=8 -- --config arxiv
 #
-# `array` makes a task of each run. `nodes` spreads each run over the job, with a task for each GPU.
+# `array` makes a task of each run. `nodes` spreads each run over all the job's tasks.
 # All installing and downloading is done here, since compute nodes often have no network.
 set -euo pipefail
 source "$(dirname "$0")/setup.sh"

@@ -15,8 +15,8 @@ if [[ -n ${SLURM_ARRAY_TASK_ID:-} ]]; then
     # One task's SLURM_JOB_ID is also the array's, and requeueing that would stop every task.
     job=${SLURM_ARRAY_JOB_ID:-}_$SLURM_ARRAY_TASK_ID
 fi
-# With no number of tasks, srun starts one on each node.
-tasks=${SLURM_NTASKS:-${SLURM_JOB_NUM_NODES:-1}}
+# Without --ntasks, SLURM_NTASKS may be unset, and srun starts so many on each node, or else one.
+tasks=${SLURM_NTASKS:-$((${SLURM_JOB_NUM_NODES:-1} * ${SLURM_NTASKS_PER_NODE:-1}))}
 if ((tasks > 1)); then
     hosts=($(scontrol show hostnames "$SLURM_JOB_NODELIST"))
     if ((${#hosts[@]} == 1)); then hosts=(127.0.0.1); fi

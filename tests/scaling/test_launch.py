@@ -109,3 +109,18 @@ def test_each_task_of_a_job_learns_its_place_and_its_gpu(launch):
     status, calls = launch("slurm_job.sh", ROOT, "--workdir", "a b", **job)
     assert (status, calls[-1][:2]) == (0, "1|")
     assert calls[-1].endswith("|a b|--processes|4|--coordinator|node7:20042|--process-id|3|")
+
+
+@pytest.mark.parametrize(
+    ("asked", "tasks", "own_gpu"),
+    [
+        ({}, 2, ""),
+        ({"SLURM_NTASKS_PER_NODE": "4"}, 8, "1"),
+        ({"SLURM_NTASKS": "8", "SLURM_GPUS_PER_TASK": "1"}, 8, ""),
+    ],
+)
+def test_a_task_picks_one_gpu_only_if_it_sees_those_of_other_tasks(launch, asked, tasks, own_gpu):
+    job = {"SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "node[7-8]"}
+    _, calls = launch("slurm_job.sh", ROOT, SLURM_JOB_GPUS="0,1,2,3", **job, **asked)
+    assert calls[-1].startswith(f"cuda,cpu{own_gpu}|")
+    assert f"|--processes|{tasks}|" in calls[-1]
