@@ -8,12 +8,17 @@ from bigbird_jax._moved import MovedModules
 
 if TYPE_CHECKING:
     from bigbird_jax.study.grid import run_grid
+    from bigbird_jax.systems.base import System
     from bigbird_jax.systems.summarizer import Summarizer
 
 __version__ = "0.1.0"
-__all__ = ["Summarizer", "run_grid"]
+__all__ = ["Summarizer", "System", "run_grid"]
 
-_HOMES = {"Summarizer": "bigbird_jax.systems.summarizer", "run_grid": "bigbird_jax.study.grid"}
+_HOMES = {
+    "Summarizer": "bigbird_jax.systems.summarizer",
+    "System": "bigbird_jax.systems.base",
+    "run_grid": "bigbird_jax.study.grid",
+}
 
 sys.meta_path.insert(0, MovedModules())
 

@@ -83,7 +83,7 @@ def add_data_flags(parser: argparse.ArgumentParser, names: Sequence[str]) -> Non
     """Flags such as --article-field, for a command that reads data but has no config."""
     for name in names:
         flags = f"--{name.replace('_', '-')}", f"--config.data.{name}"
-        purpose = fields.find(DataConfig, name).metadata["help"]
+        purpose = fields.find(DataConfig, name).help
         parser.add_argument(*flags, dest=name, default="", metavar="NAME", help=purpose)
 
 
@@ -92,10 +92,10 @@ def config_parser(description: str) -> argparse.ArgumentParser:
     lines = [
         "config fields, as --config.FIELD=VALUE, with the values that a config file starts from:"
     ]
-    for name, field in fields.settings_of(StudyConfig):
-        choices = field.metadata["choices"]
-        text = field.metadata["help"] + (f" One of: {', '.join(choices)}." if choices else "")
-        lines += [f"  {name} = {field.default!r}"]
+    for name, field in fields.settings_of(StudyConfig).items():
+        choices = field.choices
+        text = field.help + (f" One of: {', '.join(choices)}." if choices else "")
+        lines += [f"  {name}" if field.default is None else f"  {name} = {field.default!r}"]
         lines += textwrap.wrap(text, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
     lines += ["  overrides.ARM.FIELD", "      Changes a field for one arm, or defines a new arm."]
     lines += ["  sweep.FIELD", "      Values to try, each as the arm ARM@FIELD=VALUE."]
@@ -131,7 +131,7 @@ def parse_with_config(
     if unknown:
         word = unknown[0].partition("=")[0]
         known = [f"--{name}" for name in vars(arguments)]
-        known += [f"--config.{name}" for name, _ in fields.settings_of(StudyConfig)]
+        known += [f"--config.{name}" for name in fields.settings_of(StudyConfig)]
         guess = f"--config.{word.lstrip('-')}"
         hint = suggest(guess if guess in known else word, known, cutoff=0)
         raise UserError(f"Unknown argument {unknown[0]}. {hint}")

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bigbird_jax import cli
-from bigbird_jax.config import build_config
+from bigbird_jax.config.loading import data_config
 from bigbird_jax.data.sources import open_source
 from bigbird_jax.report import corpus, corpus_display
 from bigbird_jax.runtime.errors import UserError
@@ -37,7 +37,7 @@ def main(argv: Sequence[str]) -> int:
         raise UserError(f"--length must be at least 1, not {arguments.length}.")
 
     settings = {"source": arguments.path, **{name: getattr(arguments, name) for name in SETTINGS}}
-    source = open_source(build_config({"data": settings}).data)
+    source = open_source(data_config(settings))
     tokenizer = None
     if arguments.tokenizer:
         # Imported late, since it brings in JAX.

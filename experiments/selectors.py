@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bigbird_jax import cli
-from bigbird_jax.config import build_config
+from bigbird_jax.config.loading import data_config
 from bigbird_jax.config.schema import SPLITS
 from bigbird_jax.runtime.errors import UserError
 
@@ -35,7 +35,12 @@ def main(argv: Sequence[str]) -> int:
     add("--data", required=True, help="a file, a folder or zip of splits, aclsum, or tfds:NAME")
     add("--split", choices=SPLITS, default="validation", help="(default: validation)")
     add("--documents", "--papers", type=int, default=10, metavar="N", help="(default: 10)")
-    add("--selectors", default=SELECTORS, help="names or module:function (default: %(default)s)")
+    add(
+        "--selectors",
+        default=SELECTORS,
+        help="names or module:name, each with any @option=value; `own` is the model's own "
+        "selector, as it was trained (default: %(default)s)",
+    )
     add("--attention", metavar="ARM", help="the mixer and pattern, as aft@attention.num_extra=5")
     add("--length", type=int, metavar="N", help="tokens read (default: 4096, or the model's limit)")
     add("--block-size", type=int, metavar="N", help="(default: 1/64 of the length, up to 64)")
@@ -50,7 +55,7 @@ def main(argv: Sequence[str]) -> int:
         if (value := getattr(given, name)) is not None and value < 1:
             raise UserError(f"--{name.replace('_', '-')} must be at least 1, not {value}.")
     reading = {"source": given.data, **{name: getattr(given, name) for name in READING}}
-    data = build_config({"data": reading}).data
+    data = data_config(reading)
 
     # Imported late, so that --help need not wait for JAX.
     from bigbird_jax.selection.command import Request, study_selectors
@@ -58,12 +63,20 @@ def main(argv: Sequence[str]) -> int:
 
     # A selector of the user's own may lie in the current folder.
     sys.path.append(str(Path.cwd()))
-    names = [name.strip() for name in given.selectors.split(",")]
     summary = study_selectors(
         Request(
-            *(given.model, data, given.split, given.documents, names, given.attention),
-            *(given.length, given.block_size, not given.no_kl),
-            *(given.pictures, given.layer, given.head),
+            model=given.model,
+            data=data,
+            split=given.split,
+            documents=given.documents,
+            selectors=[name.strip() for name in given.selectors.split(",")],
+            attention=given.attention,
+            length=given.length,
+            block_size=given.block_size,
+            divergence=not given.no_kl,
+            pictures=given.pictures,
+            layer=given.layer,
+            head=given.head,
         )
     )
     print(json.dumps(summary, indent=2) if given.json else format_summary(summary))

@@ -15,8 +15,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bigbird_jax import cli
-from bigbird_jax.config import build_config
 from bigbird_jax.config.arms import ATTENTION_ARMS
+from bigbird_jax.config.loading import data_config
 from bigbird_jax.config.systems import hit_limit
 from bigbird_jax.runtime.errors import UserError
 
@@ -54,7 +54,7 @@ def main(argv: Sequence[str]) -> int:
     arguments = parser.parse_intermixed_args(argv)
     if not arguments.files and sys.stdin.isatty():
         raise UserError("Name a file to summarize, or pipe a text in.")
-    data = build_config({"data": {name: getattr(arguments, name) for name in READING}}).data
+    data = data_config({name: getattr(arguments, name) for name in READING})
 
     # Imported late, so that --help need not wait for JAX.
     from bigbird_jax.data.articles import read_articles

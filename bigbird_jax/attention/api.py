@@ -2,8 +2,7 @@
 
 import functools
 import numbers
-import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,16 +10,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from bigbird_jax.attention import backends
+from bigbird_jax.attention import backends, plugin, sparse
 from bigbird_jax.attention.backends.portable import PORTABLE, Call, Portable
 from bigbird_jax.attention.bias import Bias, FactorisedBias, NoBias, RelativeBias
 from bigbird_jax.attention.graph import BlockPattern
 from bigbird_jax.attention.masks import Masks, read_mask, warn_if_triangular
 from bigbird_jax.attention.mixers import MIXERS, Mixer, block_mixer
+from bigbird_jax.attention.plugin import WithParams
 from bigbird_jax.attention.problem import Problem
 from bigbird_jax.attention.selectors import POSITIONAL, SELECTORS, Selector, published
 from bigbird_jax.attention.sparse import Picking, attend_pattern, head_keys
-from bigbird_jax.runtime.errors import UserError, suggest
 
 __all__ = [
     "SELECTORS",
@@ -30,6 +29,7 @@ __all__ = [
     "find_mixer",
     "find_selector",
     "head_keys",
+    "over_heads",
     "query_scale",
 ]
 
@@ -56,8 +56,8 @@ def attend(
     v: Array,
     *,
     pattern: BlockPattern | None = None,
-    selector: str | Selector = "random",
-    mixer: str | Mixer = "softmax",
+    selector: str | Selector | WithParams = "random",
+    mixer: str | Mixer | WithParams = "softmax",
     mask: ArrayLike | None = None,
     bias: Bias | None = None,
     causal: bool = False,
@@ -78,8 +78,10 @@ def attend(
         v: The shape of k.
         pattern: The block graph. None connects everything.
         selector: Picks the pattern's extra blocks: "random", "bayes", another name in
-            `SELECTORS`, a `BayesSelector`, or a function or its import path.
-        mixer: "softmax", "aft", or a function or its import path.
+            `SELECTORS`, or a function, a `BlockSelector` or the import path of either.
+            One that has parameters comes as `WithParams(selector, params)`.
+        mixer: "softmax", "aft", or a function, a `BlockMixer` or the import path of either.
+            It too may come as `WithParams`.
         mask: [batch, length of k], True on real tokens, wherever they lie. Or, as in Flax, four
             axes that broadcast to [batch, heads, queries, keys], True where a query may see a key.
         bias: A `RelativeBias` or a `FactorisedBias`.
@@ -94,6 +96,7 @@ def attend(
         prefill: With `causal`, lets the picks and the remainder read later tokens. That is
             harmless in a prompt, and far quicker for a selector that reads q or k.
     """
+    (mixer, mixer_params), (selector, selector_params) = map(WithParams.of, (mixer, selector))
     mixer, selector = find_mixer(mixer), find_selector(selector)
     bias = NoBias() if bias is None else bias
     _check_types(q, pattern, bias)
@@ -111,6 +114,7 @@ def attend(
     return _attend(
         (q, k, v, bias),
         masks,
+        (selector_params, mixer_params),
         # A plain number is a constant that kernels apply as they read q. An array has a gradient.
         None if isinstance(factor, numbers.Real) else factor,
         jax.random.key(0) if key is None else key,
@@ -122,6 +126,46 @@ def attend(
         prefill=bool(prefill),
         masked=mask is not None,
     )
+
+
+def over_heads(
+    function: Callable[..., Any],
+    q: Array,
+    k: Array,
+    v: Array,
+    *more_BxHx_: Array,
+    pattern: BlockPattern,
+    selector: WithParams,
+    mixer: WithParams,
+    mask: Array,
+    bias: Bias | None,
+    causal: bool,
+    scale: float,
+    key: Array,
+    layer: Array,
+) -> Any:
+    """[B, H, ...]: function(selector, head, its part of each of `more`) for each head of a call.
+
+    The keywords are those of `attend`, for self-attention with any padding on the right.
+    """
+    problem = Problem(
+        q.astype(jnp.float32),
+        k.astype(jnp.float32),
+        v.astype(jnp.float32),
+        bias=NoBias() if bias is None else bias,
+        query_mask_BxT=mask,
+        key_mask_BxS=mask,
+        pairs=None,
+        start_B=None,
+        mixer=mixer.plug_in,
+        scale=query_scale(mixer.plug_in, scale, q.shape[3]),
+        block_size=pattern.block_size,
+        causal=causal,
+        precision="float32",
+        mixer_params=mixer.params,
+    )
+    picking = Picking(pattern, selector.plug_in, selector.params, key, layer, prefill=False)
+    return sparse.over_heads(function, problem, picking, *more_BxHx_)
 
 
 def attention_path(
@@ -170,31 +214,12 @@ def _describe(
 
 def find_mixer(mixer: str | Mixer) -> Mixer:
     """The mixer with this name or import path."""
-    return _find("mixer", mixer, MIXERS)
+    return plugin.find("mixer", mixer, MIXERS)
 
 
 def find_selector(selector: str | Selector) -> Selector:
     """The selector with this name or import path."""
-    return _find("selector", selector, SELECTORS)
-
-
-def _find(kind: str, name: Any, built_in: Mapping[str, Any]) -> Any:
-    if not isinstance(name, str):
-        return name
-    if name in built_in:
-        return built_in[name]
-    if "." not in name and ":" not in name:
-        raise UserError(
-            f"There is no {kind} named {name!r}. {suggest(name, built_in)} "
-            "Name one of your own as module:function."
-        )
-    try:
-        found = pkgutil.resolve_name(name)
-    except Exception as error:
-        raise UserError(f"Cannot import the {kind} {name!r}: {error!r}.") from error
-    if not callable(found):
-        raise UserError(f"The {kind} {name!r} is not a function. Name it as module:function.")
-    return found
+    return plugin.find("selector", selector, SELECTORS)
 
 
 def query_scale(mixer: Mixer, scale: float | None, head_dim: int) -> float:
@@ -255,6 +280,7 @@ def _check_call(call: Call, cross: bool, prefill: bool) -> None:
 def _attend(
     inputs: tuple[Array, Array, Array, Bias],
     masks: Masks,
+    params: tuple[Mapping[str, Array], Mapping[str, Array]],
     learned_scale: Array | None,
     key: Array,
     layer: Array,
@@ -281,11 +307,12 @@ def _attend(
         block_size=min(DENSE_BLOCK, max(q.shape[1], k.shape[1])),
         causal=call.causal,
         precision=call.precision,
+        mixer_params=params[1],
     )
     if call.pattern is None:
         output = backend.output(problem, None, None)
         picks = jnp.zeros((len(q), q.shape[2], 0, 0), jnp.int32)
     else:
-        picking = Picking(call.pattern, selector, key, layer, prefill)
+        picking = Picking(call.pattern, selector, params[0], key, layer, prefill)
         output, picks = attend_pattern(backend, problem, picking, call.remainder, masked)
     return Attention(output.astype(call.precision), picks)

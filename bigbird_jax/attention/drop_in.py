@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from bigbird_jax.attention.api import attend, find_mixer
 from bigbird_jax.attention.mixers import block_mixer
+from bigbird_jax.attention.plugin import WithParams
 
 
 def attention_fn(**options: Any) -> Callable[..., Array]:
@@ -20,9 +21,8 @@ def attention_fn(**options: Any) -> Callable[..., Array]:
     """
     inspect.signature(attend).bind(None, None, None, mask=None, **options)
     needs_position = any(options.get(name) for name in ("pattern", "bias", "causal"))
-    needs_position |= not block_mixer(
-        find_mixer(options.get("mixer", "softmax"))
-    ).matches_queries_to_keys
+    mixer = find_mixer(WithParams.of(options.get("mixer", "softmax")).plug_in)
+    needs_position |= not block_mixer(mixer).matches_queries_to_keys
 
     def function(
         query: Array,

@@ -1,10 +1,12 @@
 """What a selector receives: one head of one document, with the graph that is laid over it."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple, Self
 
 from jax import Array
 
+from bigbird_jax.attention import rows
 from bigbird_jax.attention.backends.portable import PORTABLE, Portable
 from bigbird_jax.attention.blocks import Blocks, Measure, queries_at_once, side_by_side, to_blocks
 from bigbird_jax.attention.graph import BlockPattern, Graph, build_graph
@@ -67,3 +69,7 @@ class Head(Blocks):
     def best(self, score_NxN: Array) -> Array:
         """[N, num_extra]: each row's highest-scoring blocks among those it may pick."""
         return self.backend.best_blocks(score_NxN, self.graph.open_NxN, self.pattern.num_extra)
+
+    def true_mass(self) -> Array:
+        """[N, N]: the share of row i's full attention that block j holds, in quadratic time."""
+        return rows.over_all_blocks(self, functools.partial(rows.mass, self))

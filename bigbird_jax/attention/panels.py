@@ -46,7 +46,7 @@ class Panels:
         padded = jnp.pad(matrix_ExF, [(0, 0)] * len(leading) + [(0, -columns % WIDTH)])
         return cls(padded.reshape(*leading, -1, WIDTH).swapaxes(-2, -3), columns)
 
-    def after(self, x_RxE: Array) -> Array:
+    def multiply_left(self, x_RxE: Array) -> Array:
         """x @ matrix, in float32, for an x with the matrix's leading axes."""
         x_RxE = x_RxE.astype(self.matrix.dtype)
         if self.columns is None:
@@ -60,7 +60,7 @@ def times_transposed(matrix_FxE: Array, rows: int) -> Callable[[Array], Array]:
     """x_RxE -> x @ matrix.T, in float32, for a matrix so tall that each panel's x would be dear."""
     if not are_few(rows):
         # Transposed once, since a single row reads long rows twice as fast as short ones.
-        return Panels(matrix_FxE.T).after
+        return Panels(matrix_FxE.T).multiply_left
     return lambda x_RxE: _in_this_order(matrix_FxE, jax.lax.optimization_barrier(x_RxE.T)).T
 
 

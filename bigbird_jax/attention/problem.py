@@ -4,7 +4,7 @@ P counts the heads of all documents: head number p is head p % H of document p /
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -16,6 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from bigbird_jax.attention.bias import Bias, from_token
 from bigbird_jax.attention.blocks import Tokens
 from bigbird_jax.attention.mixers import Mixer
+from bigbird_jax.attention.plugin import for_head
 
 # Selectors hold several numbers for each cell, which is each pair of blocks.
 CELLS_AT_ONCE = 2**20
@@ -66,6 +67,8 @@ class Problem:
     causal: bool = struct.field(pytree_node=False)
     precision: str = struct.field(pytree_node=False)
     """The type that q came in, and so the narrowest that products may use."""
+    mixer_params: Mapping[str, Array] | None = None
+    """The mixer's own parameters, each with a first axis of heads."""
 
     @property
     def num_heads(self) -> int:
@@ -76,6 +79,10 @@ class Problem:
     def num_blocks(self) -> int:
         """N, of the queries."""
         return -(-self.q.shape[1] // self.block_size)
+
+    def mixer_of(self, number: Array) -> Mixer:
+        """The mixer of head number p, with that head's parameters."""
+        return for_head(self.mixer, self.mixer_params, number % self.num_heads)
 
     def split(self) -> tuple[tuple[Any, ...], Self]:
         """q, k, v and the bias, which have gradients; and the problem without them."""

@@ -1,5 +1,6 @@
 """Measures of how a row's attention is spread over its blocks."""
 
+import functools
 from typing import TYPE_CHECKING
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bigbird_jax.attention.blocks import Blocks, Measure, T, queries_at_once, to_blocks
+from bigbird_jax.attention.graph import listed
 from bigbird_jax.attention.mixers import block_mixer
 from bigbird_jax.attention.partial import Partial, Weight, times_exp
 
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
     from bigbird_jax.attention.head import Head
 
 
-def exactly(head: "Head", measure: Measure[T]) -> T:
+def over_all_blocks(head: "Head", measure: Measure[T]) -> T:
     """The measure of every row over every block, in quadratic time."""
     block_N, mixer = jnp.arange(len(head.mask)), block_mixer(head.mixer)
     step = min(len(block_N), -(-queries_at_once() // head.mask.shape[1]))
@@ -22,6 +24,20 @@ def exactly(head: "Head", measure: Measure[T]) -> T:
         lambda rows: mixer.weigh(head, rows, None, measure)[1], to_blocks(block_N, step)
     )
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[: len(block_N)], results)
+
+
+def picked_mass(head: "Head", picks_NxM: Array, most_rows: int = 16) -> tuple[Array, Array, Array]:
+    """Sums over a few evenly spaced rows that pick: the share of full attention in their picks,
+    the share in the best picks that they could have made, and the number of those rows.
+    """
+    count, graph = len(head.mask), head.graph
+    num_real, num_rows = graph.real_N.sum(), min(most_rows, count)
+    rows_R = jnp.arange(num_rows) * jnp.maximum(num_real, num_rows) // num_rows
+    _, mass_RxN = block_mixer(head.mixer).weigh(head, rows_R, None, functools.partial(mass, head))
+    mass_RxN = jnp.where(graph.open_NxN[rows_R], mass_RxN, 0)
+    best_RxM, _ = jax.lax.top_k(mass_RxN, min(picks_NxM.shape[1], count))
+    picked = (mass_RxN * listed(picks_NxM[rows_R], count)).sum()
+    return picked, best_RxM.sum(), (graph.real_N & ~graph.is_global_N)[rows_R].sum()
 
 
 def mass(blocks: Blocks, rows_N: Array, total: Partial, cells: Weight) -> Array:
@@ -47,3 +63,7 @@ def token_mean(blocks: Blocks, rows_N: Array, x_NxMxTxD: Array) -> Array:
     # As a product, since XLA's CPU back end is slow at a weighted sum of this shape.
     sum_NxM = jnp.einsum("nmt,nt->nm", x_NxMxTxD.mean(3), real_NxT, precision="highest")
     return sum_NxM / jnp.maximum(real_NxT.sum(1, keepdims=True), 1)
+
+
+# The name that it was released under.
+exactly = over_all_blocks

@@ -3,22 +3,26 @@ block list, and a back end attends to that list.
 """
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from bigbird_jax.attention import selectors
-from bigbird_jax.attention.backends.portable import Portable
+from bigbird_jax.attention.backends.portable import PORTABLE, Portable
 from bigbird_jax.attention.blocks import Tokens, to_blocks
 from bigbird_jax.attention.graph import BlockPattern, Graph, build_graph, valid_picks
 from bigbird_jax.attention.head import Head, Origin
 from bigbird_jax.attention.partial import merge
+from bigbird_jax.attention.plugin import describe, for_head
 from bigbird_jax.attention.problem import KEEP_PICKS, BlockList, Problem, keep_picks
 from bigbird_jax.attention.selectors import AttendingSelector, Selection, Selector, published
+from bigbird_jax.runtime.errors import UserError
+from bigbird_jax.runtime.plugins import name_of
 
-__all__ = ["KEEP_PICKS", "Picking", "attend_pattern", "head_keys"]
+__all__ = ["KEEP_PICKS", "Picking", "attend_pattern", "head_keys", "over_heads"]
 
 
 class Picking(NamedTuple):
@@ -26,6 +30,7 @@ class Picking(NamedTuple):
 
     pattern: BlockPattern
     selector: Selector
+    selector_params: Mapping[str, Array]
     key: Array
     layer: Array
     prefill: bool
@@ -110,21 +115,10 @@ def _select(backend: Portable, problem: Problem, picking: Picking, graphs: Graph
     if not picking.pattern.num_extra:
         num_heads = len(problem.q) * problem.num_heads
         return Selection(jnp.zeros((num_heads, problem.num_blocks, 0), jnp.int32), None)
-    keys_H = head_keys(picking.key, picking.layer, problem.num_heads)
+    picking = picking._replace(selector_params=jax.lax.stop_gradient(picking.selector_params))
 
     def pick(origin: Origin, graph: Graph) -> Selection:
-        index = origin.number % problem.num_heads
-        head = Head(
-            **vars(origin.blocks),
-            pattern=picking.pattern,
-            graph=graph,
-            layer=picking.layer,
-            index=index,
-            key=keys_H[index],
-            mixer=problem.mixer,
-            origin=origin,
-        )
-        return _checked(picking.selector, head)
+        return _checked(*_selector_and_head(picking, origin, graph))
 
     def one_head(number: Array, tokens: Tokens) -> Selection:
         origin = Origin(backend, problem, number, tokens.in_blocks(problem.block_size))
@@ -144,6 +138,42 @@ def _select(backend: Portable, problem: Problem, picking: Picking, graphs: Graph
     return problem.map_heads(one_head, at_once=problem.heads_that_fit() if together else 1)
 
 
+def over_heads(
+    function: Callable[..., Any], problem: Problem, picking: Picking, *more_BxHx_: Array
+) -> Any:
+    """[B, H, ...]: function(selector, head, its part of each of `more`), with derivatives.
+
+    Blocks are counted from the first token, so any padding must be on the right.
+    """
+    problem = dataclasses.replace(problem, block_size=picking.pattern.block_size)
+    graphs = _graphs(problem, picking.pattern, problem.key_mask_BxS)
+
+    def one_head(number: Array, tokens: Tokens, *more: Array) -> Any:
+        origin = Origin(PORTABLE, problem, number, tokens.in_blocks(problem.block_size))
+        graph = jax.tree.map(lambda x: x[number // problem.num_heads], graphs)
+        return function(*_selector_and_head(picking, origin, graph), *more)
+
+    results = problem.map_heads(one_head, *(jax.lax.collapse(x, 0, 2) for x in more_BxHx_))
+    return jax.tree.map(lambda x: x.reshape(-1, problem.num_heads, *x.shape[1:]), results)
+
+
+def _selector_and_head(picking: Picking, origin: Origin, graph: Graph) -> tuple[Selector, Head]:
+    """The selector with one head's parameters, and that head."""
+    num_heads = origin.problem.num_heads
+    index = origin.number % num_heads
+    head = Head(
+        **vars(origin.blocks),
+        pattern=picking.pattern,
+        graph=graph,
+        layer=picking.layer,
+        index=index,
+        key=head_keys(picking.key, picking.layer, num_heads)[index],
+        mixer=origin.problem.mixer_of(origin.number),
+        origin=origin,
+    )
+    return for_head(picking.selector, picking.selector_params, index), head
+
+
 def head_keys(key: Array, layer: Array, num_heads: int) -> Array:
     """A random key for each head of a layer."""
     layer_key = jax.random.fold_in(key, layer)
@@ -154,11 +184,14 @@ def _checked(selector: Selector, head: Head) -> Selection:
     """The selector's picks, without those that break the graph's rules."""
     if isinstance(selector, AttendingSelector):
         return selector.attend_and_pick(head)
-    picks_NxM, shape = jnp.asarray(selector(head)), (len(head.mask), head.pattern.num_extra)
-    if picks_NxM.shape != shape or not jnp.issubdtype(picks_NxM.dtype, jnp.integer):
-        raise ValueError(
-            f"A selector must return integers of shape [blocks, num_extra] = {shape}, not "
-            f"{picks_NxM.dtype} of shape {picks_NxM.shape}. head.best(scores) makes them."
+    picks, shape = selector(head), (len(head.mask), head.pattern.num_extra)
+    picks_NxM = (
+        jnp.asarray(picks) if isinstance(picks, list | tuple) or hasattr(picks, "shape") else None
+    )
+    if picks_NxM is None or picks_NxM.shape != shape or picks_NxM.dtype.kind not in "iu":
+        raise UserError(
+            f"The selector {name_of(selector)} must return integers of shape [blocks, num_extra] = "
+            f"{shape}, not {describe(picks)}. head.best(scores) makes them."
         )
     if published.breaks_rules(selector):
         return Selection(picks_NxM, None)

@@ -20,7 +20,8 @@ from bigbird_jax.models.pretrained import find_pretrained
 from bigbird_jax.models.transformer import Params
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.runtime.timing import Clock
-from bigbird_jax.systems.predictor import Predictor
+from bigbird_jax.systems.model import Reading
+from bigbird_jax.systems.transformer import EncoderDecoder
 from bigbird_jax.training.step import initial_state, train_step
 
 NOTES = [
@@ -58,8 +59,8 @@ class _Contest:
         if self._pretrained.family != "t5":
             raise UserError(f"The peers are set up for T5, which {settings.model} is not.")
         self._params: Params = jax.device_put(self._pretrained.params())
-        self._full = self._predictor("full")
-        self._batch: Batch = self._full.batch([subject.paper(self._full)])
+        self._full = self._system("full")
+        self._batch: Batch = subject.paper(self._full)
         self._source: list[int] = self._batch.source_BxS[0].tolist()
         self._loaded: dict[str, Any] = {}
         self._agreeing: set[str] = set()
@@ -70,11 +71,9 @@ class _Contest:
         search = "greedy" if beams == 1 else f"beam {beams}"
         race = Race(f"{search}, {settings.length:,} tokens in, {count} out", settings.without)
         decode, summaries = DecodeConfig(beams, count, count), {}
-        for name, predictor in self._arms(ARMS, decode).items():
-            entry = Entry(
-                functools.partial(predictor.generate, self._batch), lambda result: result[0]
-            )
-            summaries[name] = race.add(name, entry, path=predictor.attention_path())
+        for name, system in self._arms(ARMS, decode).items():
+            entry = Entry(functools.partial(_summarize, system, subject.reading(self._batch)), list)
+            summaries[name] = race.add(name, entry, path=system.attention_path())
             _check_length(name, summaries[name], count)
         for name in SUMMARIZERS:
             race.add_peer(
@@ -88,8 +87,8 @@ class _Contest:
         """bigbird and Hugging Face."""
         s = self._settings
         race = Race(f"training step, {s.length:,} tokens in, {s.summary_length} out", s.without)
-        for name, predictor in self._arms(("bigbird",), DecodeConfig()).items():
-            race.add(name, self._stepper(predictor), path=predictor.attention_path())
+        for name, system in self._arms(("bigbird",), DecodeConfig()).items():
+            race.add(name, self._stepper(system), path=system.attention_path())
 
         def check(theirs: dict[str, Any]) -> None:
             ours = self._stepper(self._full)()
@@ -101,23 +100,23 @@ class _Contest:
         race.add_peer("huggingface", lambda: _peers().training_step(*arguments), check)
         return race
 
-    def _predictor(self, arm: str, **changes: Any) -> Predictor:
+    def _system(self, arm: str, **changes: Any) -> EncoderDecoder:
         s = self._settings
         config = subject.config(s, arm, s.length, s.summary_length, changes.pop("fused", True))
-        predictor = subject.predictor(self._pretrained, dataclasses.replace(config, **changes))
-        predictor.use(self._params)
-        return predictor
+        system = subject.system(self._pretrained, dataclasses.replace(config, **changes))
+        system.use(self._params)
+        return system
 
-    def _arms(self, arms: tuple[str, ...], decode: DecodeConfig) -> dict[str, Predictor]:
+    def _arms(self, arms: tuple[str, ...], decode: DecodeConfig) -> dict[str, EncoderDecoder]:
         """Each arm, and bigbird unfused too where that is another path."""
-        predictors = {arm: self._predictor(arm, decode=decode) for arm in arms}
-        unfused = self._predictor("bigbird", decode=decode, fused=False)
-        if unfused.attention_path() != predictors["bigbird"].attention_path():
-            predictors["bigbird unfused"] = unfused
-        return predictors
+        systems = {arm: self._system(arm, decode=decode) for arm in arms}
+        unfused = self._system("bigbird", decode=decode, fused=False)
+        if unfused.attention_path() != systems["bigbird"].attention_path():
+            systems["bigbird unfused"] = unfused
+        return systems
 
-    def _stepper(self, predictor: Predictor) -> Entry:
-        spec, config = predictor.spec, predictor.config.train
+    def _stepper(self, system: EncoderDecoder) -> Entry:
+        spec, config = system.spec, system.config.train
         step = Clock().compiled(functools.partial(train_step, spec, config), donate_argnums=0)
         state = initial_state(config, jax.tree.map(jnp.copy, self._params), spec.precision)
 
@@ -160,6 +159,10 @@ class _Contest:
             return jnp.take_along_axis(jax.nn.log_softmax(logits[0]), batch.target_BxT.T, 1)[:, 0]
 
         return score(self._params, self._batch)
+
+
+def _summarize(system: EncoderDecoder, reading: Reading) -> list[int]:
+    return system.generate(reading, system.encode(reading))
 
 
 def _check_length(name: str, summary: list[int], wanted: int) -> None:

@@ -47,15 +47,17 @@ def encoder(settings: ScalingSettings, arm: str, length: int) -> dict[str, Any]:
     from bigbird_jax.models.pretrained import find_pretrained
 
     pretrained = find_pretrained(settings.model)
-    predictor = subject.predictor(pretrained, subject.config(settings, arm, length, 2))
-    spec = predictor.spec
+    system = subject.system(pretrained, subject.config(settings, arm, length, 2))
+    spec = system.spec
     # AFT's weights are not converted, which changes neither their shapes nor the work.
     params = stretch_positions(spec, pretrained.params())
-    if params.keys() != jax.eval_shape(spec.init).keys():
+    if params.keys() != spec.shapes.keys():
         params = {name: params.get(name, x) for name, x in jax.jit(spec.init)().items()}
-    predictor.use(jax.device_put(params))
-    _, seconds = predictor.encode(predictor.batch([subject.paper(predictor)]))
-    return {"seconds": spread([seconds]), "path": predictor.attention_path(), **_peaks()}
+    system.use(jax.device_put(params))
+    reading = subject.reading(subject.paper(system))
+    with system.clock.measure() as span:
+        system.encode(reading).block_until_ready()
+    return {"seconds": spread([span.seconds]), "path": system.attention_path(), **_peaks()}
 
 
 def _peaks() -> dict[str, float]:

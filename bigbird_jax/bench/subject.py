@@ -6,11 +6,14 @@ from bigbird_jax.bench.settings import Settings
 from bigbird_jax.config import ARMS, AttentionConfig, DataConfig, RunConfig
 from bigbird_jax.config.schema import ModelConfig
 from bigbird_jax.data.aclsum import aclsum_source
+from bigbird_jax.data.batches import Batch
 from bigbird_jax.data.documents import Document
 from bigbird_jax.data.tokens import Example
 from bigbird_jax.models.pretrained import Pretrained
-from bigbird_jax.runtime.timing import Clock
-from bigbird_jax.systems.predictor import ModelCard, Predictor
+from bigbird_jax.systems.base import RunContext
+from bigbird_jax.systems.card import ModelCard
+from bigbird_jax.systems.model import Reading
+from bigbird_jax.systems.transformer import EncoderDecoder
 
 
 def config(settings: Settings, arm: str, length: int, target: int, fused: bool = True) -> RunConfig:
@@ -27,17 +30,23 @@ def config(settings: Settings, arm: str, length: int, target: int, fused: bool =
     )
 
 
-def predictor(pretrained: Pretrained, config: RunConfig) -> Predictor:
+def system(pretrained: Pretrained, config: RunConfig) -> EncoderDecoder:
     """The compiled programs, as yet without weights."""
-    card = ModelCard(pretrained.shape, pretrained.tokenizer, pretrained.prefix, None)
-    return Predictor(card, config, 0, Clock())
+    made = EncoderDecoder(RunContext(config))
+    made.set_card(ModelCard(pretrained.shape, pretrained.tokenizer, pretrained.prefix, None))
+    return made
 
 
-def paper(reader: Predictor) -> Example:
+def paper(reader: EncoderDecoder) -> Batch:
     """An ACL paper and its abstract, each repeated until it leaves no padding."""
     document = next(x for x in aclsum_source().splits["validation"]() if isinstance(x, Document))
-    data = reader.config.data
-    source, target = reader.tokenize(document.article, document.summary)
-    return Example(
+    data, (source, target) = reader.config.data, reader.example(document)
+    example = Example(
         np.resize(source, data.max_input_length), np.resize(target, data.max_target_length)
     )
+    return reader.batch([example], [0], pad_fully=True)
+
+
+def reading(batch: Batch) -> Reading:
+    """The paper as a system encodes it."""
+    return Reading(batch[:2], batch.source_BxS.size, batch.source_BxS.size)

@@ -1,6 +1,7 @@
 """The one description of a study: the defaults, their checks, and the dataclasses they become."""
 
 from bigbird_jax.config.arms import ARMS, arm_config
+from bigbird_jax.config.fields import setting
 from bigbird_jax.config.loading import (
     build_config,
     default_config,
@@ -32,5 +33,6 @@ __all__ = [
     "default_config",
     "find_config",
     "load_config",
+    "setting",
     "shipped_config",
 ]

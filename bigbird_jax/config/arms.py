@@ -2,11 +2,13 @@
 
 import dataclasses
 import re
+from pathlib import Path
 from typing import Any
 
-from bigbird_jax.config import fields
-from bigbird_jax.config.schema import ModelConfig, RunConfig, StudyConfig
-from bigbird_jax.config.systems import RIVAL_SYSTEMS
+from bigbird_jax.config import fields, plugins
+from bigbird_jax.config.schema import RunConfig, StudyConfig
+from bigbird_jax.config.systems import system_class
+from bigbird_jax.runtime import records
 from bigbird_jax.runtime.errors import UserError, suggest
 
 SELECTOR_ARMS = ("none", "table", "nearest", "pooled", "quest", "prior", "oracle")
@@ -55,11 +57,6 @@ ARMS: dict[str, dict[str, Any]] = {
 }
 # The arms that are only a kind of attention, which any encoder-decoder can take on.
 ATTENTION_ARMS = tuple(name for name, changes in ARMS.items() if "attention.mixer" in changes)
-# What stands in for the default model.init, which is an encoder-decoder.
-OWN_CHECKPOINTS = {
-    "bertsum": "distilbert/distilbert-base-uncased",
-    "xlnet": "xlnet/xlnet-base-cased",
-}
 
 # A run called `bigbird` must be BigBird, so the study as a whole cannot set these.
 SET_BY_ARMS = ("system", "attention.mixer", "attention.graph")
@@ -72,7 +69,7 @@ def shared_config(study: StudyConfig) -> RunConfig:
 
 def arm_config(study: StudyConfig, arm: str) -> RunConfig:
     """The study's settings, then the arm's own, its overrides, and those after an @ in its name."""
-    name, *points = arm.split("@")
+    name, points = parse_arm(arm)
     if name not in ARMS and name not in study.overrides:
         raise UserError(
             f"There is no arm named {name!r}. {suggest(name, [*ARMS, *study.overrides])} "
@@ -83,31 +80,37 @@ def arm_config(study: StudyConfig, arm: str) -> RunConfig:
     is_likely = name in SELECTOR_ARMS or (name != "lead" and "system" in ARMS.get(name, {}))
     is_users = is_likely and own.keys() & set(SET_BY_ARMS)
     changes = ({} if is_users else ARMS.get(name, {})) | own
-    for point in points:
-        path, _, text = point.partition("=")
-        changes[path] = fields.parse(fields.find(RunConfig, path), text)
-    config = shared_config(study)
-    for path, value in changes.items():
-        config = fields.replace(
-            config, path, fields.check(path, fields.find(RunConfig, path), value)
-        )
-    if config.model.init == ModelConfig().init and config.system in OWN_CHECKPOINTS:
-        config = fields.replace(config, "model.init", OWN_CHECKPOINTS[config.system])
+    # A namesake in a work folder comes before an arm's usual start, though not before a named run.
+    has_namesake = study.model.init and records.namesake(Path(study.model.init).expanduser(), arm)
+    if has_namesake and not Path(changes.get("model.init", ""), "run.json").expanduser().exists():
+        changes.pop("model.init", None)
+    return with_changes(shared_config(study), changes | points)
+
+
+def parse_arm(arm: str) -> tuple[str, dict[str, str]]:
+    """The name before any @, and the text of each `@field=value` after it."""
+    name, *points = arm.split("@")
+    return name, dict(point.partition("=")[::2] for point in points)
+
+
+def with_changes(config: RunConfig, changes: dict[str, Any]) -> RunConfig:
+    """The config with other values under dotted names, checked as a whole."""
+    config = plugins.with_checked_options(fields.changed(config, changes), required=changes)
     check_together(config)
-    return config
+    return system_class(config).complete(config)
 
 
 def overruled(study: StudyConfig, arm: str) -> list[str]:
     """The fields that the study changes, and that the built-in arm then sets in its own way."""
     configs = study, RunConfig(), arm_config(study, arm)
-    asked, usual, final = (fields.flatten(dataclasses.asdict(config)) for config in configs)
+    asked, usual, final = map(fields.flatten, configs)
     own = ARMS.get(arm.split("@")[0], {})
     return [k for k, x in own.items() if final[k] == x and asked[k] not in (usual[k], x)]
 
 
 def check_study(study: StudyConfig) -> None:
     """Refuses a study in which some arm makes no sense."""
-    values, defaults = (fields.flatten(dataclasses.asdict(x)) for x in (study, RunConfig()))
+    values, defaults = fields.flatten(study), fields.flatten(RunConfig())
     for path in SET_BY_ARMS:
         if values[path] != defaults[path]:
             raise UserError(
@@ -123,8 +126,12 @@ def check_study(study: StudyConfig) -> None:
             raise UserError(
                 f"overrides.{name} changes no arm of this study. {suggest(name, sorted(listed))}"
             )
-    for arm in study.arms:
-        arm_config(study, arm)
+    configs = [arm_config(study, arm) for arm in study.arms]
+    for path in filter(plugins.is_option, fields.flatten(shared_config(study))):
+        if not any(plugins.has_option(config, path) for config in configs):
+            known = {name for x in configs for name in plugins.option_settings(x, path)}
+            hint = suggest(path.rpartition(".")[2], sorted(known)) if known else "None has any."
+            raise UserError(f"{path} is an option of no arm of this study. {hint}")
 
 
 def check_together(config: RunConfig) -> None:
@@ -145,26 +152,5 @@ def check_together(config: RunConfig) -> None:
         raise UserError(
             "model.architecture.relative_distance must be above half of relative_buckets."
         )
-    has_sinusoids = shape.positions.startswith("sinusoidal") or config.system in RIVAL_SYSTEMS
-    if has_sinusoids and shape.width % 2:
+    if shape.positions.startswith("sinusoidal") and shape.width % 2:
         raise UserError("Sinusoidal positions need an even model.architecture.width.")
-    if config.system == "bertsum" and config.bertsum.head == "conv" and shape.width % 4:
-        raise UserError("BertSum's conv head needs a model.architecture.width that 4 divides.")
-    if not re.fullmatch("[LMF]+", config.dmca.layers):
-        raise UserError(
-            f"dmca.layers cannot be {config.dmca.layers!r}. Give a letter for each layer: "
-            "L for local, M for memory-compressed or F for full attention."
-        )
-    if 0 < config.dmca.experts < config.dmca.experts_used:
-        raise UserError(
-            f"dmca.experts ({config.dmca.experts}) is below dmca.experts_used "
-            f"({config.dmca.experts_used}). Change one of them."
-        )
-    if config.system == "dmca" and config.model.init:
-        raise UserError(f"T-D and T-DMCA start from scratch, and not from {config.model.init}.")
-    attention = config.attention.mixer, config.attention.graph
-    if config.system in RIVAL_SYSTEMS and attention != ("softmax", "dense"):
-        raise UserError(
-            f"The system {config.system} has its own attention, and takes no attention.mixer "
-            "or attention.graph."
-        )

@@ -1,22 +1,29 @@
 """Reading a study's config from an ml_collections file and from flags."""
 
+from __future__ import annotations
+
 import dataclasses
 import runpy
 import traceback
+import typing
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
-
-from ml_collections import ConfigDict
+from typing import TYPE_CHECKING, Any
 
 from bigbird_jax.config import fields, sweeps
-from bigbird_jax.config.arms import check_study
-from bigbird_jax.config.schema import RunConfig, StudyConfig
+from bigbird_jax.config.arms import check_study, check_together
+from bigbird_jax.config.schema import DataConfig, RunConfig, StudyConfig
 from bigbird_jax.runtime.errors import UserError, suggest
+
+# Imported where it is used, so that attention and its benchmark need only JAX's own stack.
+if TYPE_CHECKING:
+    from ml_collections import ConfigDict
 
 
 def default_config() -> ConfigDict:
     """The defaults, for a config file's `get_config` to change and return."""
+    from ml_collections import ConfigDict
+
     return ConfigDict(dataclasses.asdict(StudyConfig()), type_safe=False)
 
 
@@ -35,8 +42,11 @@ def shipped_config(name: str) -> ConfigDict:
 def load_config(path: Path, flags: Mapping[str, str] | None = None) -> StudyConfig:
     """The config that a file's `get_config` returns, changed by flags' texts, and checked."""
     values = fields.flatten(_run_config_file(path).to_dict())
-    for name, text in (flags or {}).items():
-        values[name] = fields.parse(_field(name), text)
+    for name, value in values.items():
+        # A flag's text stands for a tuple, but in a file it is most likely a forgotten comma.
+        if isinstance(value, str) and typing.get_origin(_setting(name).type) is tuple:
+            raise UserError(f"{name} must be a tuple of one or more, not {value!r}.")
+    values |= flags or {}
     if "eval.split" in (flags or {}):
         values["sweep_split"] = values["eval.split"]
     return build_config(values)
@@ -46,7 +56,7 @@ def build_config(values: Mapping[str, Any]) -> StudyConfig:
     """The defaults, changed by values under dotted or nested names, and checked."""
     study = StudyConfig()
     for name, value in fields.flatten(values).items():
-        value = fields.check(name, _field(name), value)
+        value = _setting(name).check(name, value)
         if name.startswith("overrides."):
             _, arm, path = name.split(".", 2)
             study.overrides.setdefault(arm, {})[path] = value
@@ -61,19 +71,21 @@ def build_config(values: Mapping[str, Any]) -> StudyConfig:
 
 def run_config(values: Mapping[str, Any]) -> RunConfig:
     """A run's config from its stored form. A field that is absent takes its default."""
-    config = RunConfig()
-    for name, value in fields.flatten(values).items():
-        config = fields.replace(
-            config, name, fields.check(name, fields.find(RunConfig, name), value)
-        )
-    return config
+    return fields.changed(RunConfig(), values)
 
 
-def _field(name: str) -> dataclasses.Field[Any]:
+def data_config(values: Mapping[str, Any]) -> DataConfig:
+    """The settings of the data alone, checked, for a command that has no study."""
+    config = run_config({"data": values})
+    check_together(config)
+    return config.data
+
+
+def _setting(name: str) -> fields.Setting:
     if name == "sweep":
         raise UserError("sweep names no field. Write sweep.FIELD, with a tuple of values.")
     if name.startswith("sweep."):
-        return sweeps.values_field(name.removeprefix("sweep."))
+        return sweeps.values_setting(name.removeprefix("sweep."))
     if name.split(".")[0] != "overrides":
         return fields.find(StudyConfig, name)
     if name.count(".") < 2:
@@ -82,6 +94,8 @@ def _field(name: str) -> dataclasses.Field[Any]:
 
 
 def _run_config_file(path: Path) -> ConfigDict:
+    from ml_collections import ConfigDict
+
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         config = get_config() if callable(get_config) else None

@@ -1,41 +1,62 @@
 """Every setting of a study, with its default, its meaning and its limits."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from bigbird_jax.config.fields import setting
+from bigbird_jax.config.fields import options, setting
 
 SPLITS = ("train", "validation", "test")
+
+# Settings that share part of their meaning. A plain `setting` changes the training.
+corpus = partial(setting, read_by_all=True)
+sparse = partial(setting, matters_if=lambda config: config.attention.graph != "dense")
+decoding = partial(setting, changes="decoding")
+sampling = partial(setting, changes="decoding", read_by_all=True)
+timing = partial(setting, changes="timing", read_by_all=True)
+harmless = partial(setting, changes="nothing", read_by_all=True)
 
 
 @dataclass(frozen=True)
 class DataConfig:
     """The documents, and how much of each a model reads."""
 
-    source: str = setting("aclsum", "aclsum, tfds:NAME, a file, a folder or an archive.")
+    source: str = corpus(
+        "aclsum",
+        "aclsum, tfds:NAME, a file, a folder or an archive.",
+        fingerprint="training documents",
+        is_path=True,
+    )
     max_input_length: int = setting(2048, "Tokens read of each article.", at_least=8)
     max_target_length: int = setting(192, "Tokens of each summary in the loss.", at_least=2)
     num_buckets: int = setting(
         4, "Input lengths to compile for: the maximum, its half, and so on.", at_least=1
     )
     prefix: str = setting("auto", "Put before each article; auto is what the checkpoint expects.")
-    article_field: str = setting("", "The article's field, if it has no usual name.")
-    summary_field: str = setting("", "The summary's field, if it has no usual name.")
-    id_field: str = setting("", "The id's field, if it has no usual name.")
-    title_field: str = setting("", "The title's field, if it has no usual name.", kw_only=True)
-    summary_list: str = setting(
+    article_field: str = corpus("", "The article's field, if it has no usual name.")
+    summary_field: str = corpus("", "The summary's field, if it has no usual name.")
+    id_field: str = corpus("", "The id's field, if it has no usual name.")
+    title_field: str = corpus("", "The title's field, if it has no usual name.", kw_only=True)
+    summary_list: str = corpus(
         "",
         "What a list in the summary's field is. Unset, it is sentences, with a note.",
         choices=("sentences", "references"),
         kw_only=True,
+        fingerprint="training documents",
     )
-    encoding: str = setting("", "Of text files, if they are not Unicode or Windows-1252.")
-    held_out_share: float = setting(
+    encoding: str = corpus(
+        "",
+        "Of text files, if they are not Unicode or Windows-1252.",
+        fingerprint="training documents",
+    )
+    held_out_share: float = corpus(
         0.1, "A lone file's share for validation, and again for test.", above=0, below=0.5
     )
-    split_seed: int = setting(0, "Seeds the hash that splits a lone file.", at_least=0)
-    cache_dir: str = setting("", "For documents and tokens; by default the work folder's cache/.")
-    tfds_dir: str = setting("", "TFDS's folder; by default its own.")
+    split_seed: int = corpus(0, "Seeds the hash that splits a lone file.", at_least=0)
+    cache_dir: str = harmless(
+        "", "For documents and tokens; by default the work folder's cache/.", is_path=True
+    )
+    tfds_dir: str = harmless("", "TFDS's folder; by default its own.", is_path=True)
 
 
 @dataclass(frozen=True)
@@ -54,7 +75,9 @@ class Architecture:
     )
     gated_mlp: bool = setting(False, "Gate the activation with a second projection.")
     use_bias: bool = setting(False, "Give the linear layers bias vectors.")
-    bias_free_attention: bool = setting(False, "But not those of attention.")
+    bias_free_attention: bool = setting(
+        False, "Leave the bias vectors out of attention's projections all the same."
+    )
     logit_bias: bool = setting(False, "Add a bias to the logits.")
     norm: str = setting("rms", "RMSNorm or LayerNorm.", choices=("rms", "layer"))
     norm_position: str = setting(
@@ -80,7 +103,12 @@ class Architecture:
 class ModelConfig:
     """Where the weights come from. A checkpoint brings its own architecture."""
 
-    init: str = setting("google-t5/t5-small", "A hub id or folder; empty for from scratch.")
+    init: str = setting(
+        "google-t5/t5-small",
+        "A hub id, a checkpoint, a run or a work folder; empty for from scratch.",
+        fingerprint="pretrained files",
+        is_path=True,
+    )
     calibration_examples: int = setting(
         8, "Training documents used to convert softmax layers to AFT.", at_least=1
     )
@@ -101,25 +129,49 @@ class AttentionConfig:
     graph: str = setting(
         "dense", "Set by each arm: dense, a selector such as bayes, or module:function."
     )
-    softmax_decoder: bool = setting(False, "Keep the decoder on softmax, whatever the mixer.")
-    block_size: int = setting(64, "Tokens in a block.", at_least=1)
-    num_window: int = setting(3, "Blocks in the window; odd.", at_least=1)
-    num_global: int = setting(2, "Blocks that see, and are seen by, all.", at_least=0)
-    num_extra: int = setting(3, "Blocks that the selector picks for each row.", at_least=0)
-    remainder: bool = setting(False, "Let each unselected block stand in as one key.", kw_only=True)
+    mixer_options: dict[str, Any] = options(help="An option of the mixer.")
+    graph_options: dict[str, Any] = options(help="An option of the selector.")
+    softmax_decoder: bool = setting(
+        False,
+        "Keep the decoder on softmax, whatever the mixer.",
+        matters_if=lambda config: config.attention.mixer != "softmax",
+    )
+    block_size: int = sparse(64, "Tokens in a block.", at_least=1)
+    num_window: int = sparse(3, "Blocks in the window; odd.", at_least=1)
+    num_global: int = sparse(2, "Blocks that see, and are seen by, all.", at_least=0)
+    num_extra: int = setting(
+        3,
+        "Blocks that the selector picks for each row.",
+        at_least=0,
+        matters_if=lambda config: config.attention.graph not in ("dense", "none"),
+    )
+    remainder: bool = sparse(False, "Let each unselected block stand in as one key.", kw_only=True)
     fused: bool = setting(
         True, "Use the CPU's or GPU's attention kernels where they apply.", kw_only=True
     )
-    rounds: int = setting(3, "Rounds of Bayesian optimisation.", at_least=1)
+    rounds: int = setting(
+        3, "Rounds of Bayesian optimisation.", at_least=1, option_of=("bayes", "rounds")
+    )
     acquisition: str = setting(
-        "ucb", "How the Bayesian selector ranks blocks.", choices=("ucb", "ei", "thompson", "mean")
+        "ucb",
+        "How the Bayesian selector ranks blocks.",
+        choices=("ucb", "ei", "thompson", "mean"),
+        option_of=("bayes", "acquisition"),
     )
     aft_form: str = setting(
-        "relative", "AFT's position bias.", choices=("relative", "full", "local", "simple", "conv")
+        "relative",
+        "AFT's position bias.",
+        choices=("relative", "full", "local", "simple", "conv"),
+        option_of=("aft", "form"),
     )
-    aft_rank: int = setting(64, "Rank of the bias in AFT-full and AFT-local.", at_least=1)
+    aft_rank: int = setting(
+        64, "Rank of the bias in AFT-full and AFT-local.", at_least=1, option_of=("aft", "rank")
+    )
     aft_window: int = setting(
-        32, "In AFT-local and AFT-conv, the bias is 0 from this distance on.", at_least=2
+        32,
+        "In AFT-local and AFT-conv, the bias is 0 from this distance on.",
+        at_least=2,
+        option_of=("aft", "window"),
     )
 
 
@@ -147,23 +199,40 @@ class TrainConfig:
     clip_norm: float = setting(1.0, "The largest gradient norm; 0 for no limit.", at_least=0)
     dropout: float = setting(0.0, "On embeddings, sublayers and hidden units.", at_least=0, below=1)
     remat: bool = setting(False, "Recompute each layer in the backward pass, to save memory.")
-    log_every: int = setting(1, "Steps between waits for the device, to log.", at_least=1)
-    checkpoint_every: int = setting(10, "Steps between checkpoints; 0 for the last.", at_least=0)
-    eval_every: int = setting(10, "Steps between validation losses; 0 for none.", at_least=0)
-    eval_examples: int = setting(4, "Validation documents in that loss.", at_least=1)
-    profile_steps: int = setting(0, "Steps in a profiler trace; 0 for no trace.", at_least=0)
+    log_every: int = setting(
+        1, "Steps between waits for the device, to log.", at_least=1, changes="nothing"
+    )
+    checkpoint_every: int = setting(
+        10, "Steps between checkpoints; 0 for the last.", at_least=0, changes="nothing"
+    )
+    eval_every: int = setting(
+        10, "Steps between validation losses; 0 for none.", at_least=0, changes="nothing"
+    )
+    eval_examples: int = setting(
+        4, "Validation documents in that loss.", at_least=1, changes="nothing"
+    )
+    profile_steps: int = setting(
+        0, "Steps in a profiler trace; 0 for no trace.", at_least=0, changes="nothing"
+    )
 
 
 @dataclass(frozen=True)
 class ParallelConfig:
     """How training is spread over devices. None of it changes what is computed."""
 
-    devices: int = setting(0, "The most devices that a process trains on; 0 for all.", at_least=0)
+    devices: int = setting(
+        0, "The most devices that a process trains on; 0 for all.", at_least=0, changes="nothing"
+    )
     shard_state: bool = setting(
-        False, "Divide the weights and the optimiser's state among the devices too."
+        False,
+        "Divide the weights and the optimiser's state among the devices too.",
+        changes="nothing",
     )
     timeout_seconds: int = setting(
-        100, "Several processes end once one has been silent for this long.", at_least=5
+        100,
+        "Several processes end once one has been silent for this long.",
+        at_least=5,
+        changes="nothing",
     )
 
 
@@ -171,21 +240,21 @@ class ParallelConfig:
 class DecodeConfig:
     """How a summary is searched for."""
 
-    beams: int = setting(1, "Hypotheses kept; 1 is greedy.", at_least=1)
-    min_length: int = setting(100, "Tokens before a summary may end.", at_least=0)
-    max_length: int = setting(150, "The most tokens, counting the end token.", at_least=1)
-    length_penalty: float = setting(0.8, "Beam search's exponent, alpha.", at_least=0)
-    penalty_form: str = setting(
+    beams: int = decoding(1, "Hypotheses kept; 1 is greedy.", at_least=1)
+    min_length: int = decoding(100, "Tokens before a summary may end.", at_least=0)
+    max_length: int = decoding(150, "The most tokens, counting the end token.", at_least=1)
+    length_penalty: float = decoding(0.8, "Beam search's exponent, alpha.", at_least=0)
+    penalty_form: str = decoding(
         "gnmt", "((5 + length) / 6) ** alpha, or length ** alpha.", choices=("gnmt", "power")
     )
-    no_repeat_ngram: int = setting(3, "No run of this many tokens repeats; 0 is off.", at_least=0)
-    stopping: str = setting(
+    no_repeat_ngram: int = decoding(3, "No run of this many tokens repeats; 0 is off.", at_least=0)
+    stopping: str = decoding(
         "exact",
         "Beam search ends when no live beam can win, or as under Hugging Face's early_stopping.",
         choices=("exact", "never", "heuristic", "early"),
     )
-    force_end: bool = setting(False, "Make the last token of the longest summary the end token.")
-    pad_short: bool = setting(
+    force_end: bool = decoding(False, "Make the last token of the longest summary the end token.")
+    pad_short: bool = decoding(
         True, "Apply min_length even to an article of fewer than twice as many tokens."
     )
 
@@ -194,16 +263,33 @@ class DecodeConfig:
 class EvalConfig:
     """The documents that are summarized and scored."""
 
-    split: str = setting("test", "Tune on validation, and report on test.", choices=SPLITS)
-    num_examples: int = setting(110, "Size of the sample; 0 for the whole split.", at_least=0)
-    seed: int = setting(0, "Draws the sample, which all runs share.", at_least=0)
-    timing_papers: int = setting(
+    split: str = sampling("test", "Tune on validation, and report on test.", choices=SPLITS)
+    num_examples: int = sampling(110, "Size of the sample; 0 for the whole split.", at_least=0)
+    seed: int = sampling(0, "Draws the sample, which all runs share.", at_least=0)
+    timing_papers: int = timing(
         3, "Papers that are also timed at several lengths; 0 for none.", at_least=0
     )
-    timing_lengths: int = setting(
+    timing_lengths: int = timing(
         4, "Those lengths: data.max_input_length, its half, and so on.", at_least=2
     )
-    timing_tokens: int = setting(32, "The fixed length of those papers' summaries.", at_least=1)
+    timing_tokens: int = timing(32, "The fixed length of those papers' summaries.", at_least=1)
+    metrics: tuple[str, ...] = setting(
+        ("rouge1", "rouge2", "rougeL", "rougeLsum"),
+        "Built-in metrics or module:function. ROUGE is always scored.",
+        changes="scoring",
+        read_by_all=True,
+    )
+
+
+@dataclass(frozen=True)
+class ReportConfig:
+    """The questions that a study sets out to answer. Any other comparison is exploratory."""
+
+    primary_metric: str = harmless("rouge1", "Ranks the arms: one of eval.metrics, or loss.")
+    baseline: str = harmless("", "The arm that the others are compared with.")
+    comparisons: tuple[str, ...] = harmless(
+        (), "The planned ones, each as 'A vs B'. By default, each arm against the baseline."
+    )
 
 
 @dataclass(frozen=True)
@@ -215,7 +301,7 @@ class ExtractConfig:
         "Ranks the paragraphs before a model reads them, or an extractive arm's sentences.",
         choices=("identity", "tfidf", "textrank", "sumbasic", "oracle", "random"),
     )
-    sentences: int = setting(6, "In a summary by BertSum, XLNet or an extractive arm.", at_least=1)
+    sentences: int = decoding(6, "In a summary by BertSum, XLNet or an extractive arm.", at_least=1)
 
 
 @dataclass(frozen=True)
@@ -229,7 +315,7 @@ class BertSumConfig:
     head_mlp_width: int = setting(2048, "Hidden size of their feed-forward layers.", at_least=1)
     normalise_sums: bool = setting(True, "Give the dual head's summed vectors one length.")
     labels: int = setting(5, "The most sentences that the oracle labels.", at_least=1)
-    block_trigrams: bool = setting(True, "Skip a sentence that repeats a trigram of the summary.")
+    block_trigrams: bool = decoding(True, "Skip a sentence that repeats a trigram of the summary.")
 
 
 @dataclass(frozen=True)
@@ -258,16 +344,16 @@ class RunConfig:
     """All that one arm needs."""
 
     system: str = setting(
-        "transformer",
-        "Set by each arm: what summarizes.",
-        choices=("transformer", "lead", "extractive", "bertsum", "xlnet", "dmca"),
+        "transformer", "Set by each arm: a built-in system or module:Class.", read_by_all=True
     )
-    lead_sentences: int = setting(6, "The N of Lead-N.", at_least=1)
+    system_options: dict[str, Any] = options(help="An option of the system.", read_by_all=True)
+    display_name: str = harmless("", "What the report calls the arm.", kw_only=True)
+    lead_sentences: int = decoding(6, "The N of Lead-N.", at_least=1)
     quick_compile: bool = setting(False, "Compile sooner and run slower: not for timings.")
-    compile_cache: bool = setting(
+    compile_cache: bool = harmless(
         True, "Keep a run's compiled programs, for when it resumes.", kw_only=True
     )
-    take_turns: bool = setting(
+    take_turns: bool = harmless(
         False,
         "Runs that share a work folder and a host take turns at whatever is timed.",
         kw_only=True,
@@ -279,6 +365,7 @@ class RunConfig:
     parallel: ParallelConfig = field(default_factory=ParallelConfig, kw_only=True)
     decode: DecodeConfig = field(default_factory=DecodeConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    report: ReportConfig = field(default_factory=ReportConfig, kw_only=True)
     extract: ExtractConfig = field(default_factory=ExtractConfig, kw_only=True)
     bertsum: BertSumConfig = field(default_factory=BertSumConfig, kw_only=True)
     xlnet: XLNetConfig = field(default_factory=XLNetConfig, kw_only=True)

@@ -1,23 +1,18 @@
 """A sweep: each value of a field becomes the arm ARM@field=value."""
 
 import dataclasses
-from typing import Any
 
-from bigbird_jax.config import fields
+from bigbird_jax.config import fields, plugins
 from bigbird_jax.config.arms import arm_config
 from bigbird_jax.config.schema import RunConfig, StudyConfig
-from bigbird_jax.config.systems import has_model, reads, reads_whole_article
+from bigbird_jax.config.systems import has_model, reads
 from bigbird_jax.runtime.errors import UserError
 
-OF_SPARSE_GRAPHS = ("block_size", "num_window", "num_global", "num_extra", "remainder")
 
-
-def values_field(path: str) -> dataclasses.Field[Any]:
+def values_setting(path: str) -> fields.Setting:
     """The setting at this path, as one that takes a tuple of its values."""
     single = fields.find(RunConfig, path)
-    several = dataclasses.field(metadata=single.metadata)
-    several.type = tuple[single.type, ...]  # type: ignore[name-defined]
-    return several
+    return dataclasses.replace(single, type=tuple[single.type, ...], default=None)  # type: ignore[name-defined]
 
 
 def expand(study: StudyConfig) -> StudyConfig:
@@ -48,20 +43,14 @@ def expand(study: StudyConfig) -> StudyConfig:
 
 def _bears_on(path: str, config: RunConfig) -> bool:
     """False where every value would give the same run."""
-    section, _, name = path.partition(".")
-    if not reads(config.system, path):
+    meaning = fields.find(RunConfig, path)
+    if not reads(config, path):
         return False
+    if plugins.is_option(path):
+        return plugins.has_option(config, path)
+    if meaning.option_of:
+        return meaning.option_of[0] in (config.attention.mixer, config.attention.graph)
     if path == "extract.method":
         # An extractive arm is its method.
         return has_model(config)
-    if section != "attention":
-        return path != "data.max_input_length" or not reads_whole_article(config)
-    if name in ("rounds", "acquisition"):
-        return config.attention.graph == "bayes"
-    if name.startswith("aft_"):
-        return config.attention.mixer == "aft"
-    if name == "softmax_decoder":
-        return config.attention.mixer != "softmax"
-    if name == "num_extra" and config.attention.graph == "none":
-        return False
-    return name not in OF_SPARSE_GRAPHS or config.attention.graph != "dense"
+    return meaning.matters_if is None or meaning.matters_if(config)

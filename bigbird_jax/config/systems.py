@@ -1,56 +1,75 @@
-"""What each kind of system reads of a config, and of the documents."""
+"""What a run's system reads of its config. Each system says so itself, on its class."""
 
+import inspect
+from typing import Any, NamedTuple
+
+from bigbird_jax.config import fields, plugins
 from bigbird_jax.config.schema import RunConfig
+from bigbird_jax.runtime.errors import UserError
 
-WITHOUT_MODEL = ("lead", "extractive")
-RIVAL_SYSTEMS = ("bertsum", "xlnet", "dmca")
 UPPER_BOUND = "upper bound"
 
-_OF_MODELS = (
-    *("model.", "train.", "parallel.", "quick_compile", "pretrained files"),
-    *("data.max_input_length", "extract.method", "titles"),
-)
-_OF_WRITERS = ("decode.", "data.max_target_length", "data.num_buckets", "data.prefix")
-# Settings and fingerprints, by how their names begin. One that is in no list is read by all.
-_OWN = {
-    "transformer": (*_OF_MODELS, *_OF_WRITERS, "attention."),
-    "lead": ("lead_sentences",),
-    "extractive": ("extract.", "titles"),
-    "bertsum": (*_OF_MODELS, "extract.", "bertsum."),
-    "xlnet": (*_OF_MODELS, "extract.", "xlnet."),
-    "dmca": (*_OF_MODELS, *_OF_WRITERS, "dmca."),
-}
-_OF_SOME = tuple(name for names in _OWN.values() for name in names)
+
+class Traits(NamedTuple):
+    """What a reader of a run needs to know of its system. run.json holds it, under `traits`."""
+
+    has_model: bool
+    is_upper_bound: bool
+    unread: list[str]
+    """The settings that cannot change what the system does."""
 
 
-def reads(system: str, name: str) -> bool:
-    """Whether the setting or fingerprint with this name can change what the system does."""
-    return name.startswith(_OWN.get(system, _OF_SOME)) or not name.startswith(_OF_SOME)
+def system_class(config: RunConfig) -> Any:
+    """The subclass of `System` that the config names."""
+    found = plugins.find(config, "system")
+    if not isinstance(found, type) or not hasattr(found, "READS") or inspect.isabstract(found):
+        raise UserError(
+            f"The system {config.system} must be a subclass of bigbird_jax.System, with a method "
+            "summarize(article)."
+        )
+    return found
+
+
+def reads(config: RunConfig, name: str) -> bool:
+    """Whether the setting with this dotted name can change what the run's system does.
+
+    Any other name, such as that of an input's fingerprint, counts as read.
+    """
+    meaning = fields.look_up(RunConfig, name)
+    return meaning is None or meaning.read_by_all or system_class(config).reads(config, name)
 
 
 def has_model(config: RunConfig) -> bool:
     """Whether the system has weights to train."""
-    return config.system not in WITHOUT_MODEL
+    return bool(system_class(config).HAS_MODEL)
 
 
 def ranking_of(config: RunConfig) -> str:
-    """How the run ranks an article's text. Lead-N never does."""
-    return "identity" if config.system == "lead" else config.extract.method
+    """How the run ranks an article's text before its system reads it."""
+    return config.extract.method if reads(config, "extract.method") else "identity"
 
 
-def reads_whole_article(config: RunConfig) -> bool:
-    """XLNet does, unless a first stage has put the best part first."""
-    return config.system == "xlnet" and ranking_of(config) == "identity"
+def is_upper_bound(config: RunConfig) -> bool:
+    """Whether the system sees the reference of what it summarizes."""
+    return ranking_of(config) == "oracle"
 
 
 def hit_limit(config: RunConfig, output_tokens: int) -> bool | None:
     """Whether `decode.max_length` ended a summary of this length. None where there is no limit."""
-    if not reads(config.system, "decode.max_length"):
+    if not has_model(config) or not reads(config, "decode.max_length"):
         return None
     # A forced end token takes the last place.
     return output_tokens >= config.decode.max_length - config.decode.force_end
 
 
-def is_upper_bound(system: str, method: str) -> bool:
-    """Whether a system with this `extract.method` sees the reference of what it summarizes."""
-    return system != "lead" and method == "oracle"
+def stored_traits(record: dict[str, Any]) -> Traits:
+    """The traits in a run.json. One that was written without them is of a built-in system."""
+    if "traits" in record:
+        return Traits(**record["traits"])
+    return traits(fields.changed(RunConfig(), record["config"]))
+
+
+def traits(config: RunConfig) -> Traits:
+    """The traits of the config's system."""
+    unread = [name for name in fields.flatten(config) if not reads(config, name)]
+    return Traits(has_model(config), is_upper_bound(config), unread)

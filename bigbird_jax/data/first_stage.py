@@ -8,8 +8,6 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from tqdm import tqdm
 
-from bigbird_jax.config import RunConfig
-from bigbird_jax.config.systems import has_model, ranking_of
 from bigbird_jax.data import cache
 from bigbird_jax.data.corpus import Corpus, stored
 from bigbird_jax.data.documents import Document
@@ -17,38 +15,36 @@ from bigbird_jax.text import oracle, ranking
 from bigbird_jax.text.sentences import candidates, split_paragraphs
 
 
-def staged(document: Document, config: RunConfig, seed: int) -> Document:
-    """The document with the article that the run's system is given.
-
-    A model gets the paragraphs from the best down, and reads as many as it has room for. An
-    extractive arm gets the chosen sentences, in the article's order.
-    """
-    method = ranking_of(config)
-    if config.system == "extractive":
-        passages, count = candidates(document.article), config.extract.sentences
-        if method == "oracle":
-            order: Iterable[int] = oracle.greedy_oracle(passages, document.summary, count)
-        else:
-            order = _order(passages, document, method, seed)
-        order = sorted(itertools.islice(order, count))
-    elif method == "identity":
+def ranked(document: Document, method: str, seed: int) -> Document:
+    """The document with its paragraphs from the best down. A model reads as many as fit."""
+    if method == "identity":
         return document
+    paragraphs = split_paragraphs(document.article)
+    order = _order(paragraphs, document, method, seed)
+    return document._replace(article="\n".join(paragraphs[place] for place in order))
+
+
+def extracted(document: Document, method: str, count: int, seed: int) -> Document:
+    """The document with only its `count` best sentences, in the article's order."""
+    sentences = candidates(document.article)
+    if method == "oracle":
+        order: Iterable[int] = oracle.greedy_oracle(sentences, document.summary, count)
     else:
-        passages = split_paragraphs(document.article)
-        order = _order(passages, document, method, seed)
-    return document._replace(article="\n".join(passages[place] for place in order))
+        order = _order(sentences, document, method, seed)
+    chosen = sorted(itertools.islice(order, count))
+    return document._replace(article="\n".join(sentences[place] for place in chosen))
 
 
-def staged_corpus(corpus: Corpus, config: RunConfig, seed: int) -> Corpus:
-    """What a model learns from: the training and validation splits, after the first stage."""
-    if not has_model(config) or (method := ranking_of(config)) == "identity":
+def ranked_corpus(corpus: Corpus, method: str, seed: int) -> Corpus:
+    """What a model learns from: the training and validation splits, ranked."""
+    if method == "identity":
         return corpus
     depends_on = [corpus.path.name, method, seed * (method == "random")]
 
     def rows() -> cache.Rows:
         for split in ("train", "validation"):
             documents = tqdm(corpus.splits[split], "ranking", unit=" documents", delay=3)
-            yield from ((split, stored(staged(x, config, seed))) for x in documents)
+            yield from ((split, stored(ranked(x, method, seed))) for x in documents)
         yield "facts", json.dumps({"notes": [], "train_digest": json.dumps(depends_on)}).encode()
 
     return Corpus(cache.entry(corpus.path.parent, "ranked", depends_on, rows))

@@ -1,5 +1,6 @@
 """The vocabulary and the training tokens, made once and shared by all runs through the cache."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -49,14 +50,20 @@ def learned_tokenizer(corpus: Corpus, vocab_size: int) -> Tokenizer:
     )
 
 
-def training_examples(corpus: Corpus, tokenizer: Tokenizer, prefix: str) -> Sequence[Example]:
-    """The training split's tokens. Documents are kept whole, so all input lengths share them."""
+def training_examples(
+    corpus: Corpus, tokenizer: Tokenizer, prefix: str, limit: int = 0
+) -> Sequence[Example]:
+    """The tokens of the training split, or of its first `limit` documents.
+
+    Documents are kept whole, so all input lengths share them.
+    """
+    split = corpus.splits["train"]
+    count = min(limit or len(split), len(split))
     dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
 
     def rows() -> cache.Rows:
-        documents = tqdm(
-            corpus.splits["train"], "tokenizing", unit=" documents", delay=3, mininterval=1
-        )
+        first = itertools.islice(split, count)
+        documents = tqdm(first, "tokenizing", count, unit=" documents", delay=3, mininterval=1)
         for group in _groups(documents):
             for source, target in tokenize(group, tokenizer, prefix):
                 yield "train", len(source).to_bytes(4) + np.array(source + target, dtype).tobytes()
@@ -64,7 +71,7 @@ def training_examples(corpus: Corpus, tokenizer: Tokenizer, prefix: str) -> Sequ
     def decode(row: bytes) -> Example:
         return Example(*np.split(np.frombuffer(row, dtype, offset=4), [int.from_bytes(row[:4])]))
 
-    depends_on = [corpus.train_digest, tokenizer.to_json(), prefix, tokenizers.__version__]
+    depends_on = [corpus.train_digest, count, tokenizer.to_json(), prefix, tokenizers.__version__]
     return cache.StoredList(
         cache.entry(corpus.path.parent, "tokens", depends_on, rows), "train", decode
     )

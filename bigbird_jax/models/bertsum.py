@@ -12,7 +12,7 @@ from jax import Array
 
 from bigbird_jax.config import Architecture, AttentionConfig
 from bigbird_jax.config.schema import BertSumConfig
-from bigbird_jax.models.layers import NO_DROPOUT, Dropout, Side
+from bigbird_jax.models.layers import NO_DROPOUT, Dropout, StackSpec
 from bigbird_jax.models.linear import Linear
 from bigbird_jax.models.spec import Spec
 from bigbird_jax.models.transformer import Stack
@@ -100,7 +100,9 @@ class BertSumSpec(Spec):
 
 
 def _stack(shape: Architecture, precision: str, rngs: nnx.Rngs) -> Stack:
-    return Stack(shape, Side(AttentionConfig(), False, 1, 0, precision), shape.encoder_layers, rngs)
+    return Stack(
+        shape, StackSpec(AttentionConfig(), False, 1, 0, precision), shape.encoder_layers, rngs
+    )
 
 
 class Bert(nnx.Module):

@@ -3,21 +3,23 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from bigbird_jax.attention import BayesSelector, BlockPattern, FactorisedBias, RelativeBias, attend
-from bigbird_jax.attention.api import attention_path
+from bigbird_jax.attention import Attention, BlockPattern, RelativeBias, attend
+from bigbird_jax.attention.api import attention_path, find_mixer, find_selector, over_heads
 from bigbird_jax.attention.bias import Bias
-from bigbird_jax.attention.cached import Memory, Past, attend_memory, attend_past
+from bigbird_jax.attention.cached import KVCache, Memory, attend_memory, attend_step
+from bigbird_jax.attention.mixers import Mixer, block_mixer
 from bigbird_jax.attention.panels import Panels
-from bigbird_jax.config import Architecture, AttentionConfig
+from bigbird_jax.attention.plugin import Sizes, WithParams, init_params
+from bigbird_jax.attention.selectors import Selector
+from bigbird_jax.config import Architecture, AttentionConfig, plugins
 from bigbird_jax.models.linear import Linear, by_rows
-from bigbird_jax.models.positions import ConvBias, PairBias
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
@@ -27,8 +29,8 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Side:
-    """What sets the encoder and the decoder apart."""
+class StackSpec:
+    """The self-attention of one stack of layers: the encoder's or the decoder's."""
 
     attention: AttentionConfig
     causal: bool
@@ -37,40 +39,50 @@ class Side:
     """Of the random blocks, which are the same in training and evaluation."""
     precision: str = "float32"
 
-    @property
-    def aft_form(self) -> str | None:
-        """The form of AFT, or None for any other mixer."""
-        return self.attention.aft_form if self.attention.mixer == "aft" else None
+    @functools.cached_property
+    def mixer(self) -> Mixer:
+        """How connected tokens combine, with its options set."""
+        return find_mixer(plugins.configured(self.attention, "mixer"))
+
+    @functools.cached_property
+    def selector(self) -> Selector:
+        """What picks the graph's extra blocks, with its options set."""
+        return find_selector(plugins.configured(self.attention, "graph") or "none")
 
     @property
     def pattern(self) -> BlockPattern | None:
         """The block graph, or None for a dense one."""
-        a = self.attention
-        if a.graph == "dense":
-            return None
-        return BlockPattern(a.block_size, a.num_window, a.num_global, a.num_extra)
+        return None if self.attention.graph == "dense" else block_pattern(self.attention)
 
-    @property
-    def selector(self) -> str | BayesSelector:
-        """What picks the graph's extra blocks."""
-        if self.attention.graph == "bayes":
-            return BayesSelector(self.attention.rounds, self.attention.acquisition)
-        return "random" if self.pattern is None else self.attention.graph
+    def sizes(self, shape: Architecture) -> Sizes:
+        """What the selector and the mixer make their parameters for."""
+        return Sizes(shape.num_heads, shape.head_dim, self.attention.block_size, self.max_length)
 
-    def path(self, head_dim: int) -> str:
-        """How its attention is computed on the default device."""
-        a = self.attention
+    def path(self, shape: Architecture) -> str:
+        """The back end that computes its attention on the default device."""
+        mixer = block_mixer(self.mixer)
+
+        def own_bias() -> Bias | None:
+            params = mixer.init_position_bias(lambda: jax.random.key(0), self.sizes(shape))
+            return mixer.position_bias(params) if params else None
+
+        own = jax.eval_shape(own_bias)
         return attention_path(
             self.precision,
-            head_dim,
+            shape.head_dim,
             pattern=self.pattern,
             selector=self.selector,
-            mixer=a.mixer,
-            remainder=a.remainder,
-            fused=a.fused,
-            bias=FactorisedBias if self.aft_form in ("full", "local") else RelativeBias,
+            mixer=self.mixer,
+            remainder=self.attention.remainder,
+            fused=self.attention.fused,
+            bias=RelativeBias if own is None else type(own),
             causal=self.causal,
         )
+
+
+def block_pattern(config: AttentionConfig) -> BlockPattern:
+    """The block graph with the config's sizes."""
+    return BlockPattern(config.block_size, config.num_window, config.num_global, config.num_extra)
 
 
 class Dropout(NamedTuple):
@@ -114,7 +126,7 @@ class Projections(nnx.Module):
     """The four matrices of an attention sublayer."""
 
     def __init__(
-        self, shape: Architecture, precision: str, rngs: nnx.Rngs, scalar_keys: bool = False
+        self, shape: Architecture, precision: str, rngs: nnx.Rngs, key_channels: int = 0
     ) -> None:
         self.num_heads, self.head_dim = shape.num_heads, shape.head_dim
         self.scale = shape.head_dim**-0.5 if shape.scale_queries else 1.0
@@ -123,7 +135,7 @@ class Projections(nnx.Module):
         inner = shape.num_heads * shape.head_dim
         # Where the logits are not scaled, the queries start out smaller instead, as T5's do.
         gain = 1 if shape.scale_queries else 1 / shape.head_dim
-        keys = shape.num_heads if scalar_keys else inner
+        keys = shape.num_heads * (key_channels or shape.head_dim)
         self.query = Linear(shape, (shape.width, inner), precision, rngs, gain)
         self.key = Linear(shape, (shape.width, keys), precision, rngs)
         self.value = Linear(shape, (shape.width, inner), precision, rngs)
@@ -144,67 +156,103 @@ class Projections(nnx.Module):
         return self.out(jax.lax.collapse(y_BxLxHxD, 2))
 
 
-class SelfAttention(Projections):
-    """The side's mixer over the side's graph."""
+class NamedParams(nnx.Module):
+    """Parameters that a plug-in has named."""
 
-    def __init__(self, shape: Architecture, side: Side, rngs: nnx.Rngs) -> None:
-        super().__init__(shape, side.precision, rngs, scalar_keys=side.aft_form == "conv")
-        self.side = side
-        rank, window = side.attention.aft_rank, side.attention.aft_window
-        own: PairBias | ConvBias | None = None
-        if side.aft_form in ("full", "local"):
-            own = PairBias(
-                side.max_length, rank, window if side.aft_form == "local" else None, rngs
-            )
-        elif side.aft_form == "conv":
-            own = ConvBias(shape.num_heads, window, rngs)
-        self.positions = own
+    def __init__(self, arrays: dict[str, Array]) -> None:
+        self._names = tuple(arrays)
+        for name, x in arrays.items():
+            setattr(self, name, nnx.Param(x))
+
+    def __call__(self) -> dict[str, Array]:
+        return {name: getattr(self, name)[...] for name in self._names}
+
+
+class SelfAttention(Projections):
+    """The stack's mixer over the stack's graph, with the parameters of both."""
+
+    def __init__(self, shape: Architecture, spec: StackSpec, rngs: nnx.Rngs) -> None:
+        mixer, sizes = block_mixer(spec.mixer), spec.sizes(shape)
+        super().__init__(shape, spec.precision, rngs, mixer.key_channels(shape.head_dim))
+        self.spec = spec
+        # These draw from a stream of their own, so that they shift no weight that all arms have.
+        self.positions = NamedParams(mixer.init_position_bias(rngs.positions, sizes))
+        self.mixer = NamedParams(init_params(spec.mixer, rngs.positions(), sizes))
+        self.selector = NamedParams(init_params(spec.selector, rngs.positions(), sizes))
 
     def __call__(
         self, x_BxLxE: Array, mask_BxL: Array | None, shared: Bias | None, layer: Array
     ) -> tuple[Array, Trace]:
-        result = attend(
-            *self.qkv(x_BxLxE, x_BxLxE),
-            pattern=self.side.pattern,
-            selector=self.side.selector,
-            mixer=self.side.attention.mixer,
-            mask=mask_BxL,
-            bias=self.bias(shared),
-            causal=self.side.causal,
-            scale=self.scale,
-            key=jax.random.key(self.side.seed),
-            layer=layer,
-            remainder=self.side.attention.remainder,
-            fused=self.side.attention.fused,
-        )
+        result = self.attend(*self.qkv(x_BxLxE, x_BxLxE), mask_BxL, shared, layer)
         return self.join(result.output), Trace(x_BxLxE, result.extra)
 
+    def attend(
+        self, q: Array, k: Array, v: Array, mask: Array | None, shared: Bias | None, layer: Array
+    ) -> Attention:
+        """The attention alone, between the projections. `shared` is the stack's position bias."""
+        config = self.spec.attention
+        keywords = self._keywords(mask, shared, layer)
+        return attend(q, k, v, remainder=config.remainder, fused=config.fused, **keywords)
+
+    def over_heads(
+        self,
+        function: Callable[..., Any],
+        trace: Trace,
+        mask_BxL: Array,
+        shared: Bias | None,
+        layer: Array,
+    ) -> Any:
+        """[B, H, ...]: function(selector, head, its picks), for the heads of an earlier call."""
+        keywords = self._keywords(mask_BxL, shared, layer)
+        keywords["pattern"] = block_pattern(self.spec.attention)
+        q, k, v = self.qkv(trace.input_BxLxE, trace.input_BxLxE)
+        return over_heads(function, q, k, v, trace.extra, **keywords)
+
     def step(
-        self, x_BxKxE: Array, past: Past, origin_BxKxL: Array, shared: Bias | None, position: Array
-    ) -> tuple[Array, Past]:
+        self,
+        x_BxKxE: Array,
+        cache: KVCache,
+        origin_BxKxL: Array,
+        shared: Bias | None,
+        position: Array,
+    ) -> tuple[Array, KVCache]:
         """One more token of each beam, at `position`, over the tokens before it and itself."""
-        y, past = attend_past(
+        y, cache = attend_step(
             *self.qkv(x_BxKxE, x_BxKxE),
-            past,
+            cache,
             origin_BxKxL,
             position,
-            mixer=self.side.attention.mixer,
+            mixer=WithParams(self.spec.mixer, self.mixer()),
             bias=self.bias(shared),
             scale=self.scale,
         )
-        return self.join(y), past
+        return self.join(y), cache
 
     def bias(self, shared: Bias | None) -> Bias | None:
         """Its own position bias, if it has one, or else the one that the layers share."""
-        return shared if self.positions is None else self.positions()
+        own = self.positions()
+        return block_mixer(self.spec.mixer).position_bias(own) if own else shared
+
+    def _keywords(self, mask: Array | None, shared: Bias | None, layer: Array) -> dict[str, Any]:
+        return {
+            "pattern": self.spec.pattern,
+            "selector": WithParams(self.spec.selector, self.selector()),
+            "mixer": WithParams(self.spec.mixer, self.mixer()),
+            "mask": mask,
+            "bias": self.bias(shared),
+            "causal": self.spec.causal,
+            "scale": self.scale,
+            "key": jax.random.key(self.spec.seed),
+            "layer": layer,
+        }
 
 
 class CrossAttention(Projections):
     """Softmax over the whole of the encoder's output."""
 
-    def __init__(self, shape: Architecture, side: Side, rngs: nnx.Rngs) -> None:
-        super().__init__(shape, side.precision, rngs)
-        self.fused = side.attention.fused
+    def __init__(self, shape: Architecture, spec: StackSpec, rngs: nnx.Rngs) -> None:
+        super().__init__(shape, spec.precision, rngs)
+        self.fused = spec.attention.fused
 
     def __call__(self, x_BxTxE: Array, memory_BxSxE: Array, mask_BxS: Array) -> Array:
         q, k, v = self.qkv(x_BxTxE, memory_BxSxE)
@@ -255,13 +303,13 @@ class Residual(nnx.Module):
 class Layer(nnx.Module):
     """Self-attention, cross-attention in the decoder, and a feed-forward sublayer."""
 
-    def __init__(self, shape: Architecture, side: Side, rngs: nnx.Rngs) -> None:
-        self.attention = SelfAttention(shape, side, rngs)
+    def __init__(self, shape: Architecture, spec: StackSpec, rngs: nnx.Rngs) -> None:
+        self.attention = SelfAttention(shape, spec, rngs)
         self.attention_residual = Residual(shape, rngs)
-        if side.causal:
-            self.cross = CrossAttention(shape, side, rngs)
+        if spec.causal:
+            self.cross = CrossAttention(shape, spec, rngs)
             self.cross_residual = Residual(shape, rngs)
-        self.mlp = FeedForward(shape, side.precision, rngs)
+        self.mlp = FeedForward(shape, spec.precision, rngs)
         self.mlp_residual = Residual(shape, rngs)
 
     def __call__(
@@ -286,18 +334,18 @@ class Layer(nnx.Module):
     def step(
         self,
         x_BxKxE: Array,
-        past: Past,
+        cache: KVCache,
         origin_BxKxL: Array,
         memory: Memory,
         bias: Bias | None,
         position: Array,
-    ) -> tuple[Array, Past]:
+    ) -> tuple[Array, KVCache]:
         """The decoder layer on one token of each beam."""
         x = x_BxKxE
-        y, past = self.attention.step(
-            self.attention_residual.read(x), past, origin_BxKxL, bias, position
+        y, cache = self.attention.step(
+            self.attention_residual.read(x), cache, origin_BxKxL, bias, position
         )
         x = self.attention_residual.write(x, y)
         y = self.cross.step(self.cross_residual.read(x), memory)
         x = self.cross_residual.write(x, y)
-        return self.mlp_residual.write(x, self.mlp(self.mlp_residual.read(x))), past
+        return self.mlp_residual.write(x, self.mlp(self.mlp_residual.read(x))), cache

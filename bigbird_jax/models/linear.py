@@ -44,7 +44,7 @@ class Linear(nnx.Linear):
 
     def _product(self, x_RxE: Array) -> Array:
         if isinstance(self.kernel, Panels):
-            return self.kernel.after(x_RxE).astype(jnp.float32 if self.wide else self.dtype)
+            return self.kernel.multiply_left(x_RxE).astype(jnp.float32 if self.wide else self.dtype)
         kernel = self.kernel[...].astype(self.dtype)
         return wide_product(x_RxE, kernel, 0) if self.wide else x_RxE @ kernel
 

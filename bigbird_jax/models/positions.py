@@ -1,11 +1,11 @@
-"""How a model tells positions apart: sinusoids, T5's relative bias, and AFT's published biases."""
+"""How a model tells positions apart: sinusoids, and T5's relative bias."""
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
 
-from bigbird_jax.attention import FactorisedBias, RelativeBias
+from bigbird_jax.attention import RelativeBias
 from bigbird_jax.config import Architecture
 
 
@@ -44,28 +44,3 @@ class BucketedBias(nnx.Module):
     def __call__(self) -> RelativeBias:
         table = self.table[...]
         return RelativeBias(table[relative_buckets(len(table), self.max_distance, self.causal)].T)
-
-
-class PairBias(nnx.Module):
-    """AFT-full's w_ts = u_t . v_s (Zhai et al. 2021, equation 6); with a window, AFT-local's."""
-
-    def __init__(self, length: int, rank: int, window: int | None, rngs: nnx.Rngs) -> None:
-        self.window = window
-        self.u = nnx.Param(0.1 * rngs.positions.normal((length, rank)))
-        self.v = nnx.Param(0.1 * rngs.positions.normal((length, rank)))
-
-    def __call__(self) -> FactorisedBias:
-        return FactorisedBias(self.u[...], self.v[...], self.window)
-
-
-class ConvBias(nnx.Module):
-    """AFT-conv's filter for each head, gamma * (w - mean) / std + beta, and 0 outside it."""
-
-    def __init__(self, num_heads: int, window: int, rngs: nnx.Rngs) -> None:
-        self.w = nnx.Param(rngs.positions.normal((num_heads, 2 * window - 1)))
-        self.gamma = nnx.Param(jnp.zeros((num_heads, 1)))
-        self.beta = nnx.Param(jnp.zeros((num_heads, 1)))
-
-    def __call__(self) -> RelativeBias:
-        inside = self.gamma[...] * nnx.standardize(self.w[...], axis=1) + self.beta[...]
-        return RelativeBias(jnp.pad(inside, ((0, 0), (1, 1))))

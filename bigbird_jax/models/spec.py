@@ -2,6 +2,7 @@
 
 import abc
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ from jax import Array
 
 # Arrays under names such as "encoder/layers/mlp/out/kernel". Layers are stacked on a first axis.
 Params = dict[str, Any]
+# (a weight's name, a device's shard of it, whether that is of one layer alone) -> the whole array
+Gather = Callable[[str, Array, bool], Array]
 
 
 class Spec(abc.ABC):
@@ -34,13 +37,40 @@ class Spec(abc.ABC):
 
     def init(self) -> Params:
         """Fresh weights. Those that two arms both have, in the same shape, are equal."""
-        # Position biases draw from a stream of their own, so that they shift no other weight.
+        # Plug-ins' parameters draw from a stream of their own, so that they shift no other weight.
         model = self.build(nnx.Rngs(params=self.seed, positions=self.seed + 1))
         return traverse_util.flatten_dict(nnx.to_pure_dict(nnx.state(model)), sep="/")
 
     def bind(self, params: Params) -> Any:
         """The model with these weights."""
         return nnx.merge(self._graphdef, traverse_util.unflatten_dict(params, sep="/"))
+
+    def losses(
+        self, model: Any, batch: Any, smoothing: float, dropout: Any, remat: bool
+    ) -> dict[str, Array]:
+        """The terms that training adds up, each summed over targets. "loss" is the model's own."""
+        return {"loss": model.loss(batch, smoothing, dropout, remat)}
+
+    def token_counts(self, batch: Any) -> Array:
+        """[B]: the tokens that the model reads of each document."""
+        return batch.source_mask_BxS.sum(1)
+
+    def bind_shards(self, shards: Params, whole: Gather) -> Any:
+        """The model on one device's shards of the weights."""
+        return self.bind({name: whole(name, x, False) for name, x in shards.items()})
+
+    def one_layer(self) -> tuple["Spec", int] | None:
+        """For a model that recomputes and gathers layer by layer, what sizes a step.
+
+        That is the model with one layer in each stack, and how many numbers of a document it
+        keeps between all its layers.
+        """
+        return None
+
+    @functools.cached_property
+    def shapes(self) -> Params:
+        """The shape and type of each weight."""
+        return jax.eval_shape(self.init)
 
     @functools.cached_property
     def _graphdef(self) -> Any:

@@ -1,44 +1,50 @@
 """The encoder-decoder, whose options cover T5, BART, Pegasus and the 2017 Transformer."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from bigbird_jax.attention import Head
 from bigbird_jax.attention.bias import Bias
-from bigbird_jax.attention.cached import Past, empty_past
+from bigbird_jax.attention.cached import KVCache, empty_cache
+from bigbird_jax.attention.mixers import block_mixer
 from bigbird_jax.attention.panels import times_transposed
+from bigbird_jax.attention.plugin import has_losses, losses_of
 from bigbird_jax.attention.problem import KEEP_PICKS
 from bigbird_jax.config import Architecture, AttentionConfig
 from bigbird_jax.data.batches import Batch
-from bigbird_jax.models.layers import NO_DROPOUT, Dropout, Layer, Side, Trace, norm
+from bigbird_jax.models.layers import NO_DROPOUT, Dropout, Layer, StackSpec, Trace, norm
 from bigbird_jax.models.linear import by_rows, prepare_kernels, wide_product
 from bigbird_jax.models.positions import BucketedBias, sinusoids
+from bigbird_jax.models.spec import Gather, Spec, cross_entropy
 from bigbird_jax.models.spec import Params as Params
-from bigbird_jax.models.spec import Spec, cross_entropy
 
 
-class Cache(NamedTuple):
+class DecoderCache(NamedTuple):
     """The decoder's keys and values so far."""
 
-    layers: list[Past]
+    layers: list[KVCache]
     origin_BxKxL: Array
     """For each beam, the beam that wrote each of its tokens."""
 
-    def follow(self, parent_rows: Array, position: Array) -> "Cache":
+    def follow(self, parent_rows: Array, position: Array) -> "DecoderCache":
         """The cache of beams that go on from these of the B * K rows, after `position`."""
         own = self.origin_BxKxL
         parents = jax.lax.collapse(own, 0, 2)[parent_rows].reshape(own.shape)
-        return Cache(self.layers, jnp.where(jnp.arange(own.shape[2]) <= position, parents, own))
+        return DecoderCache(
+            self.layers, jnp.where(jnp.arange(own.shape[2]) <= position, parents, own)
+        )
 
 
 # (token_BxK, position, cache) -> (logits_BxKxV, cache)
-Step = Callable[[Array, Array, Cache], tuple[Array, Cache]]
+Step = Callable[[Array, Array, DecoderCache], tuple[Array, DecoderCache]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,17 +58,18 @@ class ModelSpec(Spec):
     seed: int = 0
     precision: str = "float32"
 
-    @property
-    def encoder(self) -> Side:
+    @functools.cached_property
+    def encoder(self) -> StackSpec:
         """The encoder's attention."""
-        return Side(self.attention, False, self.max_source_length, self.seed, self.precision)
+        return StackSpec(self.attention, False, self.max_source_length, self.seed, self.precision)
 
-    @property
-    def decoder(self) -> Side:
+    @functools.cached_property
+    def decoder(self) -> StackSpec:
         """The decoder's attention, which is always dense."""
-        mixer = "softmax" if self.attention.softmax_decoder else self.attention.mixer
-        attention = dataclasses.replace(self.attention, mixer=mixer, graph="dense")
-        return Side(attention, True, self.max_target_length, self.seed, self.precision)
+        attention = dataclasses.replace(self.attention, graph="dense", graph_options={})
+        if attention.softmax_decoder:
+            attention = dataclasses.replace(attention, mixer="softmax", mixer_options={})
+        return StackSpec(attention, True, self.max_target_length, self.seed, self.precision)
 
     def build(self, rngs: nnx.Rngs) -> "Transformer":
         return Transformer(self, rngs)
@@ -74,6 +81,37 @@ class ModelSpec(Spec):
         )
         return Batch(source, source == 0, target, target, target == 0)
 
+    def losses(
+        self, model: Any, batch: Batch, smoothing: float, dropout: Dropout, remat: bool
+    ) -> dict[str, Array]:
+        return model.losses(batch, smoothing, dropout, remat)
+
+    def token_counts(self, batch: Batch) -> Array:
+        return batch.source_mask_BxS.sum(1) + batch.target_mask_BxT.sum(1)
+
+    def bind_shards(self, shards: Params, whole: Gather) -> "Transformer":
+        """Each layer's weights are gathered only when its turn comes."""
+
+        def gather(stack: str, layer: Layer) -> Layer:
+            def of_weight(path: Any, x: Array) -> Array:
+                name = jax.tree_util.keystr(path, simple=True, separator="/").removesuffix("/value")
+                return whole(f"{stack}/layers/{name}", x, True)
+
+            return jax.tree.map_with_path(of_weight, layer)
+
+        model = self.bind(
+            {k: x if "/layers/" in k else whole(k, x, False) for k, x in shards.items()}
+        )
+        model.encoder.gather = functools.partial(gather, "encoder")
+        model.decoder.gather = functools.partial(gather, "decoder")
+        return model
+
+    def one_layer(self) -> tuple["ModelSpec", int]:
+        shape = dataclasses.replace(self.shape, encoder_layers=1, decoder_layers=1)
+        tokens = self.shape.encoder_layers * self.max_source_length
+        tokens += self.shape.decoder_layers * self.max_target_length
+        return dataclasses.replace(self, shape=shape), tokens * shape.width
+
 
 class Stack(nnx.Module):
     """The encoder or the decoder. Its layers run in a scan, so that only one is compiled."""
@@ -81,16 +119,16 @@ class Stack(nnx.Module):
     gather: Callable[[Layer], Layer] | None = None
     """Where the weights are sharded, makes one layer's whole just before it runs."""
 
-    def __init__(self, shape: Architecture, side: Side, depth: int, rngs: nnx.Rngs) -> None:
-        self.shape, self.depth = shape, depth
-        build = jax.vmap(lambda a, b: Layer(shape, side, nnx.Rngs(params=a, positions=b)))
+    def __init__(self, shape: Architecture, spec: StackSpec, depth: int, rngs: nnx.Rngs) -> None:
+        self.shape, self.spec, self.depth = shape, spec, depth
+        build = jax.vmap(lambda a, b: Layer(shape, spec, nnx.Rngs(params=a, positions=b)))
         self.layers = build(*(jax.random.split(x(), depth) for x in (rngs.params, rngs.positions)))
-        relative = (side.aft_form or shape.positions) == "relative"
-        self.positions = BucketedBias(shape, side.causal) if relative else None
+        relative = block_mixer(spec.mixer).uses_relative_bias(shape.positions == "relative")
+        self.positions = BucketedBias(shape, spec.causal) if relative else None
         self.final_norm = norm(shape, rngs) if shape.norm_position == "pre" else None
         self.embedding_norm = norm(shape, rngs) if shape.embedding_norm else None
         if shape.positions == "learned":
-            size = (max(shape.max_positions, side.max_length), shape.width)
+            size = (max(shape.max_positions, spec.max_length), shape.width)
             self.position_table = nnx.Param(0.02 * rngs.params.normal(size))
 
     def __call__(
@@ -114,6 +152,33 @@ class Stack(nnx.Module):
             (self.layers, jnp.arange(self.depth)),
         )
         return self.finish(x_BxLxE, dropout.fork(self.depth + 1)), trace
+
+    def over_heads(self, function: Callable[..., Any], trace: Trace, mask_BxL: Array) -> Any:
+        """[Y, B, H, ...]: function(selector, head, its picks), for the heads of an earlier call."""
+        bias = self.bias()
+
+        def of_layer(inputs: tuple[Layer, Trace, Array]) -> Any:
+            layer, own, index = inputs
+            layer = layer if self.gather is None else self.gather(layer)
+            return layer.attention.over_heads(function, own, mask_BxL, bias, index)
+
+        inputs = self.layers, trace, jnp.arange(self.depth)
+        return jax.lax.map(jax.checkpoint(of_layer, prevent_cse=False), inputs)
+
+    def plug_in_losses(self, trace: Trace, mask_BxL: Array) -> dict[str, Array]:
+        """[B] by name: the selector's and the mixer's losses, as means over layers and heads."""
+
+        def of_head(selector: Any, head: Head, picks: Array) -> dict[str, Array]:
+            plug_ins = {"selector": selector, "mixer": head.mixer}
+            return {
+                f"{kind}/{name}": loss
+                for kind, plug_in in plug_ins.items()
+                for name, loss in losses_of(plug_in, head).items()
+            }
+
+        if not has_losses(self.spec.selector) and not has_losses(self.spec.mixer):
+            return {}
+        return jax.tree.map(lambda x: x.mean((0, 2)), self.over_heads(of_head, trace, mask_BxL))
 
     def embed(self, x_BxLxE: Array, position_L: Array) -> Array:
         """The first layer's input, from the tokens' vectors."""
@@ -181,13 +246,31 @@ class Transformer(nnx.Module):
 
     def loss(self, batch: Batch, smoothing: float, dropout: Dropout, remat: bool) -> Array:
         """One forward pass: the cross-entropy, summed over the summaries' tokens."""
-        memory, _ = self.encode(batch.source_BxS, batch.source_mask_BxS, dropout, remat)
-        logits, _ = self.decode(memory, batch.source_mask_BxS, batch.previous_BxT, dropout, remat)
-        return cross_entropy(logits, batch.target_BxT, batch.target_mask_BxT, smoothing)
+        return self.losses(batch, smoothing, dropout, remat)["loss"]
+
+    def losses(
+        self, batch: Batch, smoothing: float, dropout: Dropout, remat: bool
+    ) -> dict[str, Array]:
+        """The same under "loss", and the plug-ins' losses under names such as encoder/selector/kl.
+
+        A document's counts once for each token of its summary, as its cross-entropy does.
+        """
+        source_mask, target_mask = batch.source_mask_BxS, batch.target_mask_BxT
+        memory, encoded = self.encode(batch.source_BxS, source_mask, dropout, remat)
+        logits, decoded = self.decode(memory, source_mask, batch.previous_BxT, dropout, remat)
+        terms = {"loss": cross_entropy(logits, batch.target_BxT, target_mask, smoothing)}
+        # A row that only fills out the batch has no targets, but a loss needs a token to be finite.
+        decoder_mask = jnp.asarray(target_mask).at[:, 0].set(True)
+        for stack, losses in (
+            ("encoder", self.encoder.plug_in_losses(encoded, source_mask)),
+            ("decoder", self.decoder.plug_in_losses(decoded, decoder_mask)),
+        ):
+            terms |= {f"{stack}/{k}": (x_B * target_mask.sum(1)).sum() for k, x_B in losses.items()}
+        return terms
 
     def start_decoding(
         self, memory_BxSxE: Array, mask_BxS: Array, beams: int, length: int
-    ) -> tuple[Step, Cache]:
+    ) -> tuple[Step, DecoderCache]:
         """A function that decodes one token of each beam, and its empty cache."""
         # Unstacked here, once: a scan would copy every layer's weights for every token.
         layers = [
@@ -200,20 +283,20 @@ class Transformer(nnx.Module):
             prepare_kernels(layer, rows)
         bias, project = self.decoder.bias(), times_transposed(self._output(), rows)
 
-        def step(token_BxK: Array, position: Array, cache: Cache) -> tuple[Array, Cache]:
+        def step(
+            token_BxK: Array, position: Array, cache: DecoderCache
+        ) -> tuple[Array, DecoderCache]:
             x_BxKxE = self.decoder.embed(self.embedding[...][token_BxK], position[None])
             updated = []
-            for layer, past, memory in zip(layers, cache.layers, memories, strict=True):
-                x_BxKxE, past = layer.step(
-                    x_BxKxE, past, cache.origin_BxKxL, memory, bias, position
-                )
-                updated.append(past)
+            for layer, own, memory in zip(layers, cache.layers, memories, strict=True):
+                x_BxKxE, own = layer.step(x_BxKxE, own, cache.origin_BxKxL, memory, bias, position)
+                updated.append(own)
             logits = self._logits(self.decoder.finish(x_BxKxE), project)
-            return logits, Cache(updated, cache.origin_BxKxL)
+            return logits, DecoderCache(updated, cache.origin_BxKxL)
 
         size = (len(mask_BxS), beams, self.shape.num_heads, self.shape.head_dim)
-        empty = empty_past(size, length, layers[0].attention.side.attention.mixer, self.precision)
-        return step, Cache([empty] * len(layers), jnp.indices((*size[:2], length))[1])
+        empty = empty_cache(size, length, layers[0].attention.spec.mixer, self.precision)
+        return step, DecoderCache([empty] * len(layers), jnp.indices((*size[:2], length))[1])
 
     def _output(self) -> Array:
         output_VxE = self.embedding if self.shape.tie_embeddings else self.output

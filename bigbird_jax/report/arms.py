@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from bigbird_jax.config.fields import flatten
-from bigbird_jax.config.systems import reads
+from bigbird_jax.config import RunConfig
+from bigbird_jax.config.fields import flatten, names_where
 from bigbird_jax.report.runs import Run
-from bigbird_jax.study.reuse import HARMLESS, STANDS_FOR, text_version
+from bigbird_jax.study.reuse import STANDS_FOR, text_version
 
 T = TypeVar("T")
 # None of these changes what a run writes. A fingerprint stands for each name of a file.
 IMMATERIAL = (
-    *HARMLESS,
+    *names_where(RunConfig, "nothing"),
     *("quick_compile", "eval.timing_"),
     *(name for names in STANDS_FOR.values() for name in names),
 )
@@ -111,7 +111,7 @@ def material(run: Run) -> dict[str, Any]:
     """The settings and fingerprints that a run's scores depend on."""
     facts = run.settings | run.request["inputs"] | run.request.get("earlier_inputs", {})
     facts["text_version"] = text_version(run.result)
-    facts = {name: x for name, x in facts.items() if reads(run.system, name)}
+    facts = {name: x for name, x in facts.items() if name not in run.traits.unread}
     return {name: x for name, x in facts.items() if not name.startswith(IMMATERIAL)}
 
 

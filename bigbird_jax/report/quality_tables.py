@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bigbird_jax.config.systems import reads
 from bigbird_jax.metrics.redundancy import repetition
 from bigbird_jax.report.arms import Arm, mean
 from bigbird_jax.report.exports import Strong, Table
@@ -145,7 +144,7 @@ def redundancy_table(trial: Trial) -> Table:
         "Means over summaries. Repeated: the share that came earlier in the same summary. "
         "New: the share that is nowhere in the article."
     )
-    models = [x for x in trial.arms if reads(x.first.system, "decode.no_repeat_ngram")]
+    models = [x for x in trial.arms if "decode.no_repeat_ngram" not in x.first.traits.unread]
     if any(arm.first.settings.get("decode.no_repeat_ngram") for arm in models):
         note += " decode.no_repeat_ngram was on, which hides how much a model would repeat itself."
     return Table("Length, repetition and novelty", ["arm", "words", *SHARES.values()], rows, note)

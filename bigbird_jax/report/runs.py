@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 import re
@@ -12,7 +13,7 @@ from typing import Any
 
 from bigbird_jax.config import RunConfig
 from bigbird_jax.config.fields import flatten
-from bigbird_jax.config.systems import UPPER_BOUND, WITHOUT_MODEL, is_upper_bound
+from bigbird_jax.config.systems import UPPER_BOUND, Traits, stored_traits
 from bigbird_jax.metrics import redundancy, rouge
 from bigbird_jax.report.events import CURVES, Log, read_log
 from bigbird_jax.runtime.errors import UserError
@@ -69,15 +70,20 @@ class Run:
         """What summarizes."""
         return str(self.settings.get("system"))
 
+    @functools.cached_property
+    def traits(self) -> Traits:
+        """What its system is, and which settings it ignores."""
+        return stored_traits(self.request)
+
     @property
     def has_model(self) -> bool:
         """Whether it has weights, as Lead-N and the other extractive rules do not."""
-        return self.system not in WITHOUT_MODEL
+        return self.traits.has_model
 
     @property
     def is_upper_bound(self) -> bool:
         """Whether it saw the references."""
-        return is_upper_bound(self.system, self.settings.get("extract.method", ""))
+        return self.traits.is_upper_bound
 
     @property
     def environment(self) -> dict[str, Any]:

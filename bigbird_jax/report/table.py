@@ -3,7 +3,8 @@
 import textwrap
 from typing import Any
 
-from bigbird_jax.config.fields import flatten
+from bigbird_jax.config import RunConfig
+from bigbird_jax.config.fields import flatten, names_where
 from bigbird_jax.config.systems import UPPER_BOUND
 from bigbird_jax.report.wording import (
     FROZEN_NOTE,
@@ -14,7 +15,7 @@ from bigbird_jax.report.wording import (
     versions_note,
 )
 from bigbird_jax.runtime import steal
-from bigbird_jax.study.reuse import HARMLESS, text_version
+from bigbird_jax.study.reuse import text_version
 
 # A heading, the key in a run's results, and how to write it.
 COLUMNS = (
@@ -107,14 +108,17 @@ def _caveats(runs: list[dict[str, Any]]) -> list[str]:
         notes.append("An upper bound chose its text by the reference, as no real system can.")
     if len({run["inputs"].get("pretrained files") for run in runs if run["eval_loss"]}) > 1:
         notes.append("Losses under different vocabularies do not compare.")
+    harmless = names_where(RunConfig, "nothing")
     models = [run for run in runs if run["config"]["system"] == "transformer"]
     for what, group, key, ignored in (
-        ("settings", models, "config", ("attention.mixer", "attention.graph", *HARMLESS)),
+        ("settings", models, "config", ("attention.mixer", "attention.graph", *harmless)),
         ("inputs", runs, "inputs", ()),
         ("environments", runs, "environment", ()),
     ):
         values = [flatten(run[key]) for run in group]
         names = dict.fromkeys(name for value in values for name in value if name not in ignored)
-        if differing := [name for name in names if len({v[name] for v in values if name in v}) > 1]:
+        if differing := [
+            name for name in names if len({str(v[name]) for v in values if name in v}) > 1
+        ]:
             notes.append(f"The runs' {what} differ in: {', '.join(differing)}.")
     return notes

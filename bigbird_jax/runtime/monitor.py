@@ -78,7 +78,8 @@ class Monitor:
 
     def hparams(self, settings: Mapping[str, Any]) -> None:
         """The run's one row in the HParams table, which also shows the last of each scalar."""
-        self._write(0, summary=hparams_pb(dict(settings), trial_id=self._label))
+        plain = {k: x if isinstance(x, int | float) else str(x) for k, x in settings.items()}
+        self._write(0, summary=hparams_pb(plain, trial_id=self._label))
 
     def close(self) -> None:
         """Closes the file."""
@@ -90,3 +91,6 @@ class Monitor:
             event = Event(wall_time=time.time(), step=step, **contents)
             self._writer.write(event.SerializeToString())
             self._writer.flush()
+
+
+SILENT = Monitor("", None)

@@ -1,6 +1,7 @@
-"""The small JSON files of a run's folder, each of which carries the version of its format."""
+"""Where runs lie in a work folder, and their small JSON files, which carry a format version."""
 
 import json
+import urllib.parse
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,28 @@ from bigbird_jax.runtime import files
 from bigbird_jax.runtime.errors import UserError
 
 FORMAT_VERSION = 1
+
+
+def arm_path(workdir: Path, arm: str) -> Path:
+    """The folder that holds an arm's runs, each as seed_N."""
+    return workdir / urllib.parse.quote(arm, safe="@=:,+")
+
+
+def run_paths(workdir: Path) -> list[Path]:
+    """The folders of the runs that have been started. There are none if it is no work folder."""
+    return [path.parent for path in sorted(workdir.glob("*/seed_*/run.json"))]
+
+
+def namesake(workdir: Path, arm: str) -> Path | None:
+    """The folder of the arm of this name, or else of the one that it varies with an @."""
+    paths = (arm_path(workdir, name) for name in (arm, arm.split("@")[0]))
+    return next((path for path in paths if any(path.glob("seed_*/run.json"))), None)
+
+
+def saved_step(run: Path) -> int | None:
+    """The step of a run's newest checkpoint, if it has one."""
+    names = (path.name for path in run.glob("checkpoints/*"))
+    return max((int(name) for name in names if name.isdigit()), default=None)
 
 
 def write_record(path: Path, contents: dict[str, Any]) -> None:

@@ -18,11 +18,12 @@ from bigbird_jax.data.sources import open_source
 from bigbird_jax.models.pretrained import find_pretrained
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.selection import pictures
-from bigbird_jax.selection.measure import Assay, parse_selectors
+from bigbird_jax.selection.measure import Measurer, parse_selectors
 from bigbird_jax.selection.probe import Probe
 from bigbird_jax.selection.summary import summarise
 from bigbird_jax.study import environment
 from bigbird_jax.systems.summarizer import Summarizer, SummarizerWarning
+from bigbird_jax.systems.transformer import EncoderDecoder
 
 FORMAT_VERSION = 1
 # By default: the tokens read by a model whose positions set no limit, and the fewest blocks.
@@ -57,7 +58,9 @@ def study_selectors(request: Request) -> dict[str, Any]:
         # No summary is written here, so the warnings about summaries do not apply.
         warnings.filterwarnings("ignore", ".*(conversion|generation)", SummarizerWarning)
         model = Summarizer(request.model, request.attention, max_input_length=length)
-    predictor, base = model.predictor, model.config.attention
+    system, base = model.system, model.config.attention
+    if not isinstance(system, EncoderDecoder):
+        raise UserError(f"{request.model} is no encoder-decoder, and so has no selectors.")
     data = dataclasses.replace(model.config.data, num_buckets=1)
     size = base.block_size
     if not is_run and "block_size" not in (request.attention or ""):
@@ -65,17 +68,22 @@ def study_selectors(request: Request) -> dict[str, Any]:
     base = dataclasses.replace(base, block_size=request.block_size or size)
     if not base.num_extra:
         raise UserError("There are no extra blocks to pick: attention.num_extra is 0.")
-    shape = predictor.card.shape
+    shape = system.card.shape
     if not (0 <= request.layer < shape.encoder_layers and 0 <= request.head < shape.num_heads):
         raise UserError(
             f"--layer must be below {shape.encoder_layers}, and --head below {shape.num_heads}."
         )
 
     selectors = parse_selectors(request.selectors, dataclasses.replace(base, remainder=False))
-    probe = Probe(predictor.spec, predictor.params)
-    assay = Assay(probe, base, selectors, request.divergence)
-    examples = [predictor.tokenize(x.article, x.summary) for x in documents]
-    batches = [make_batch([example], predictor.card.tokenizer, data) for example in examples]
+    probe = Probe(system.spec, system.params)
+    for name in filter(lambda name: probe.is_untrained(selectors[name]), selectors):
+        print(
+            f"Warning: the parameters of {name} are not trained. Train it in the grid, and name "
+            "that run's folder as the model.",
+            file=sys.stderr,
+        )
+    measurer = Measurer(probe, base, selectors, request.divergence)
+    batches = [make_batch([system.example(x)], system.card.tokenizer, data) for x in documents]
     lengths = [int(batch.source_mask_BxS.sum()) for batch in batches]
     if max(lengths) <= (base.num_window + base.num_global) * base.block_size:
         raise UserError(
@@ -84,18 +92,18 @@ def study_selectors(request: Request) -> dict[str, Any]:
         )
     if request.pictures:
         longest, where = batches[lengths.index(max(lengths))], (request.layer, request.head)
-        pictures.draw(probe, assay, selectors, longest, where, request.pictures)
-    measured = [assay.measure(batch) for batch in tqdm(batches, "selectors", unit="document")]
+        pictures.draw(probe, measurer, selectors, longest, where, request.pictures)
+    measured = [measurer.measure(batch) for batch in tqdm(batches, "selectors", unit="document")]
     settings = {
         "model": request.model,
-        "mixer": base.mixer + f" ({base.aft_form})" * (base.mixer == "aft"),
+        "mixer": _with_form(base.mixer, probe.mixer),
         "data": request.data.source,
         "split": split,
         "documents": len(documents),
         "length": data.max_input_length,
         "mean_tokens": sum(lengths) / len(lengths),
-        **dataclasses.asdict(assay.pattern),
-        "bayes": dataclasses.asdict(assay.bayes),
+        **dataclasses.asdict(measurer.pattern),
+        "bayes": dataclasses.asdict(measurer.bayes),
     }
     return {
         "format_version": FORMAT_VERSION,
@@ -103,6 +111,11 @@ def study_selectors(request: Request) -> dict[str, Any]:
         "environment": environment.describe(),
         **summarise(list(selectors), measured),
     }
+
+
+def _with_form(name: str, mixer: Any) -> str:
+    """The mixer's name, with its form if it has several, as in "aft (relative)"."""
+    return f"{name} ({mixer.form})" if hasattr(mixer, "form") else name
 
 
 def _documents(request: Request) -> tuple[list[Document], str]:

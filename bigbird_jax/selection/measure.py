@@ -11,19 +11,19 @@ import numpy as np
 import scipy.stats
 from jax import Array
 
-from bigbird_jax.attention import BayesSelector, BlockPattern
+from bigbird_jax.attention import BayesSelector
 from bigbird_jax.attention.api import find_selector
 from bigbird_jax.attention.graph import listed
 from bigbird_jax.attention.selectors.bayes import share_out
-from bigbird_jax.config import AttentionConfig, fields
+from bigbird_jax.config import AttentionConfig, RunConfig
+from bigbird_jax.config.arms import parse_arm, with_changes
 from bigbird_jax.data.batches import Batch
-from bigbird_jax.runtime.errors import UserError
+from bigbird_jax.models.layers import block_pattern
 from bigbird_jax.selection.probe import LayerInputs, Probe
 from bigbird_jax.selection.truth import Truth, truth
 
 LEVEL = 0.9
-# What a selector's name may change. The budget and the mixer are the same for all.
-SETTINGS = ("rounds", "acquisition", "remainder")
+OWN = "own"
 
 
 class Measured(NamedTuple):
@@ -40,22 +40,29 @@ class Measured(NamedTuple):
 
 
 def parse_selectors(names: Sequence[str], base: AttentionConfig) -> dict[str, AttentionConfig]:
-    """The attention for each name, such as "pooled" or "bayes@rounds=1@remainder=true"."""
+    """The attention for each name, such as "pooled" or "bayes@rounds=1@remainder=true".
+
+    After an @ comes one of the selector's options, or `remainder`. The budget and the mixer are
+    the same for all. The name "own" stands for `base`'s selector.
+    """
     found = {}
     for name in names:
-        graph, *points = name.split("@")
+        graph, points = parse_arm(name)
+        graph = base.graph if graph == OWN else graph
         find_selector(graph)
-        found[name] = dataclasses.replace(base, graph=graph)
-        for setting, _, text in (point.partition("=") for point in points):
-            if (setting := setting.removeprefix("attention.")) not in SETTINGS:
-                raise UserError(f"{name}: after an @, set one of {', '.join(SETTINGS)}.")
-            field = fields.find(AttentionConfig, setting)
-            value = fields.check(setting, field, fields.parse(field, text))
-            found[name] = dataclasses.replace(found[name], **{setting: value})
+        options = base.graph_options if graph == base.graph else {}
+        attention = dataclasses.replace(base, graph=graph, graph_options=options)
+        changes = {_path(setting.removeprefix("attention.")): x for setting, x in points.items()}
+        found[name] = with_changes(RunConfig(attention=attention), changes).attention
     return found
 
 
-class Assay:
+def _path(setting: str) -> str:
+    is_field = setting == "remainder" or setting.startswith("graph_options.")
+    return f"attention.{setting}" if is_field else f"attention.graph_options.{setting}"
+
+
+class Measurer:
     """Measures selectors that share a pattern. The intervals are those of `base`'s GP."""
 
     def __init__(
@@ -66,7 +73,7 @@ class Assay:
         divergence: bool,
     ) -> None:
         self._probe, self._selectors, self._divergence = probe, selectors, divergence
-        pattern = BlockPattern(base.block_size, base.num_window, base.num_global, base.num_extra)
+        pattern = block_pattern(base)
         self.pattern, self.bayes = pattern, BayesSelector(base.rounds, base.acquisition)
         self.truth = jax.jit(lambda *where: truth(self.bayes, probe.head(pattern, *where)))
         self._sums = jax.jit(self._layer_sums)

@@ -17,7 +17,7 @@ from bigbird_jax.attention.selectors.bayes import share_out
 from bigbird_jax.config import AttentionConfig
 from bigbird_jax.data.batches import Batch
 from bigbird_jax.runtime.monitor import Monitor
-from bigbird_jax.selection.measure import Assay
+from bigbird_jax.selection.measure import Measurer
 from bigbird_jax.selection.probe import Probe
 from bigbird_jax.selection.truth import Truth, token_weights
 
@@ -26,7 +26,7 @@ MOST_PIXELS = 1024
 
 def draw(
     probe: Probe,
-    assay: Assay,
+    measurer: Measurer,
     selectors: Mapping[str, AttentionConfig],
     batch: Batch,
     where: tuple[int, int],
@@ -35,18 +35,18 @@ def draw(
     """Writes search.png, and a map for full attention and each selector, of one (layer, head)."""
     layer, index = where
     inputs = next(itertools.islice(probe.read(batch)[1], layer, None))
-    length, size = int(inputs.mask_L.sum()), assay.pattern.block_size
-    known, real = jax.device_get(assay.truth(inputs, index)), -(-length // size)
+    length, size = int(inputs.mask_L.sum()), measurer.pattern.block_size
+    known, real = jax.device_get(measurer.truth(inputs, index)), -(-length // size)
     title = f"layer {layer}, head {index}"
-    counts = share_out(assay.pattern.num_extra, assay.bayes.rounds)
+    counts = share_out(measurer.pattern.num_extra, measurer.bayes.rounds)
     figures = {"search": _search(known, real, counts, title)}
 
-    weights = jax.jit(lambda x, sees: token_weights(probe.head(assay.pattern, x, index), sees))
+    weights = jax.jit(lambda x, sees: token_weights(probe.head(measurer.pattern, x, index), sees))
     graphs = {"full": np.ones_like(known.open_NxN)}
     for name, attention in selectors.items():
         if not attention.remainder:
             picks_NxM = np.asarray(probe.attend(attention, inputs)[index])
-            graphs[name] = block_graph(assay.pattern, real, picks_NxM)
+            graphs[name] = block_graph(measurer.pattern, real, picks_NxM)
     for name, sees_NxN in graphs.items():
         shown_LxL = np.asarray(weights(inputs, sees_NxN)[:length, :length])
         figures["attention_" + re.sub(r"\W", "_", name)] = _token_map(shown_LxL, f"{name}: {title}")

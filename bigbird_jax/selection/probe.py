@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bigbird_jax.attention import BlockPattern, Head, attend
-from bigbird_jax.attention.api import find_mixer, query_scale
+from bigbird_jax.attention import BlockPattern, Head, WithParams, attend
+from bigbird_jax.attention.api import query_scale
 from bigbird_jax.attention.bias import Bias, NoBias
+from bigbird_jax.attention.plugin import for_head
 from bigbird_jax.attention.sparse import head_keys
 from bigbird_jax.config import AttentionConfig
 from bigbird_jax.data.batches import Batch
@@ -27,14 +28,18 @@ class LayerInputs(NamedTuple):
     mask_L: Array
     bias: Bias
     layer: Array
+    mixer_params: Params
 
 
 class Probe:
     """Runs one set of weights under any of the encoder's graphs."""
 
     def __init__(self, spec: ModelSpec, params: Params) -> None:
-        self.params, self.mixer = params, find_mixer(spec.attention.mixer)
-        self.spec = self._under(spec, dataclasses.replace(spec.attention, graph="dense"))
+        dense = dataclasses.replace(spec.attention, graph="dense", graph_options={})
+        self.spec, self.mixer = self._under(spec, dense), spec.encoder.mixer
+        self.params = {name: params[name] for name in self.spec.shapes}
+        self._own_graph, self._own_params = spec.attention.graph, params
+        self._selector_params = functools.cache(self._find_selector_params)
         self._forward = jax.jit(self._log_probabilities, static_argnums=0)
         self._project = jax.jit(self._layer_inputs)
 
@@ -48,29 +53,43 @@ class Probe:
 
     def divergence(self, attention: AttentionConfig, batch: Batch, log_p_TxV: Array) -> float:
         """KL(full attention, this attention) of the next token, as a mean over the reference."""
-        log_q_TxV, _ = self._forward(self._under(self.spec, attention), self.params, batch)
+        params = self.params | self._selector_params(attention)
+        log_q_TxV, _ = self._forward(self._under(self.spec, attention), params, batch)
         return float(_mean_divergence(log_p_TxV, log_q_TxV, batch.target_mask_BxT[0]))
 
     def attend(self, attention: AttentionConfig, inputs: LayerInputs) -> Array:
         """[H, N, num_extra]: the picks, once the layer's attention has been computed."""
-        return jax.block_until_ready(_attend(self._under(self.spec, attention), inputs))[1]
+        spec, params = self._under(self.spec, attention), self._selector_params(attention)
+        return jax.block_until_ready(_attend(spec, params, inputs))[1]
+
+    def is_untrained(self, attention: AttentionConfig) -> bool:
+        """Whether the selector has parameters that the model did not bring."""
+        params = self._selector_params(attention)
+        return any(x is not self._own_params.get(name) for name, x in params.items())
 
     def head(self, pattern: BlockPattern, inputs: LayerInputs, index: Array | int) -> Head:
         """One head, as its selector is given it."""
         index = jnp.asarray(index)
         q, k, v = (jnp.where(inputs.mask_L[:, None], x[:, index], 0) for x in inputs[:3])
-        key = head_keys(jax.random.key(self.spec.seed), inputs.layer, inputs.q_LxHxD.shape[1])[
-            index
-        ]
+        keys_H = head_keys(jax.random.key(self.spec.seed), inputs.layer, inputs.q_LxHxD.shape[1])
         return Head.of(
             *(q, k, v, inputs.mask_L, inputs.mask_L),
             pattern=pattern,
             bias=inputs.bias.head(index),
             layer=inputs.layer,
             index=index,
-            key=key,
-            mixer=self.mixer,
+            key=keys_H[index],
+            mixer=for_head(self.mixer, inputs.mixer_params, index),
         )
+
+    def _find_selector_params(self, attention: AttentionConfig) -> Params:
+        """The selector's parameters: the model's own if they fit it, or else fresh ones."""
+        spec = self._under(self.spec, attention)
+        shapes = {name: x.shape for name, x in spec.shapes.items() if name not in self.params}
+        own = {name: x for name, x in self._own_params.items() if name not in self.params}
+        if attention.graph == self._own_graph and jax.tree.map(jnp.shape, own) == shapes:
+            return own
+        return jax.jit(lambda: {k: x for k, x in spec.init().items() if k in shapes})()
 
     @staticmethod
     @functools.cache
@@ -90,17 +109,22 @@ class Probe:
         q, k, v = (x[0] for x in attention.qkv(x_1xLxE, x_1xLxE))
         q *= query_scale(self.mixer, attention.scale, q.shape[-1])
         bias = attention.bias(encoder.bias())
-        return LayerInputs(q, k, v, mask_L, NoBias() if bias is None else bias, y)
+        return LayerInputs(
+            q, k, v, mask_L, NoBias() if bias is None else bias, y, attention.mixer()
+        )
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _attend(spec: ModelSpec, inputs: LayerInputs) -> tuple[Array, Array]:
+def _attend(spec: ModelSpec, selector_params: Params, inputs: LayerInputs) -> tuple[Array, Array]:
+    own = {name.rpartition("/")[2]: x[inputs.layer] for name, x in selector_params.items()}
     q, k, v, mask = (x[None] for x in inputs[:4])
     output, picks = attend(
-        *(q, k, v),
+        q,
+        k,
+        v,
         pattern=spec.encoder.pattern,
-        selector=spec.encoder.selector,
-        mixer=spec.attention.mixer,
+        selector=WithParams(spec.encoder.selector, own),
+        mixer=WithParams(spec.encoder.mixer, inputs.mixer_params),
         mask=mask,
         bias=inputs.bias,
         scale=1,

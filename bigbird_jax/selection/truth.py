@@ -45,7 +45,7 @@ def truth(selector: BayesSelector, head: Head) -> Truth:
     return Truth(
         graph.open_NxN,
         graph.real_N & ~graph.is_global_N,
-        *rows.exactly(head, measure),
+        *rows.over_all_blocks(head, measure),
         mean_RxNxN,
         jnp.sqrt(variance_RxNxN),
         found.shortlist_NxC,

@@ -1,22 +1,16 @@
 """The runs of a study and their sizes, worked out from shapes, with no documents or weights."""
 
-import dataclasses
-import functools
 import math
 from typing import Any, NamedTuple
 
 import jax
 
 from bigbird_jax.config import Architecture, RunConfig, StudyConfig, arm_config
-from bigbird_jax.config.systems import has_model
+from bigbird_jax.config.systems import has_model, system_class
 from bigbird_jax.models.layers import Dropout
-from bigbird_jax.models.pretrained import FAMILIES, bart, encoders, t5
-from bigbird_jax.models.pretrained.storage import Storage, read_json
 from bigbird_jax.models.spec import Params, Spec
-from bigbird_jax.models.transformer import ModelSpec
-from bigbird_jax.runtime.errors import UserError
-from bigbird_jax.study.plan import check_attention
-from bigbird_jax.systems.rivals import RIVALS
+from bigbird_jax.study.plan import naming_arm
+from bigbird_jax.systems.starts import find_run
 from bigbird_jax.training.sharding import devices_used, map_named, share_of, split_axis
 from bigbird_jax.training.step import initial_state
 
@@ -36,16 +30,14 @@ def dry_run(
     study: StudyConfig, local_devices: int, processes: int = 1
 ) -> list[tuple[str, int, Size | None]]:
     """Each run's arm, seed and size, in the order of --task. A system with no model has no size."""
-    shape_of, sizes = functools.cache(_published_shape), {}
+    sizes = {}
     for arm in study.arms:
         config = arm_config(study, arm)
         if has_model(config):
-            check_attention(arm, config)
-            shape = config.model.architecture
-            if config.model.init:
-                shape = shape_of(config.system, config.model.init)
-            elif config.system in RIVALS:
-                shape = dataclasses.replace(shape, **RIVALS[config.system].FORM)
+            kind, run = system_class(config), find_run(config, arm, study.seeds[0])
+            with naming_arm(arm):
+                shape = run.card.shape if run else kind.shape_for(config)
+                kind.check(config, shape)
             # A count in the config holds even if this machine has fewer, to plan for another.
             available = config.parallel.devices or local_devices
             sizes[arm] = size(config, shape, processes * devices_used(config, available, processes))
@@ -54,11 +46,8 @@ def dry_run(
 
 def size(config: RunConfig, shape: Architecture, devices: int) -> Size:
     """The size of one run."""
-    lengths = config.data.max_input_length, config.data.max_target_length
-    spec: Spec = ModelSpec(shape, config.attention, *lengths, 0, config.model.precision)
-    if config.system in RIVALS:
-        spec = RIVALS[config.system].spec_for(shape, config, 0)
-    state = jax.eval_shape(lambda: initial_state(config.train, spec.init(), spec.precision))
+    spec = system_class(config).spec_for(shape, config, 0)
+    state = jax.eval_shape(lambda x: initial_state(config.train, x, spec.precision), spec.shapes)
     is_sharded = config.parallel.shard_state and devices > 1
 
     def own_bytes(name: str, x: Any) -> int:
@@ -84,17 +73,15 @@ def size(config: RunConfig, shape: Architecture, devices: int) -> Size:
 
 def _activation_bytes(spec: Spec, config: RunConfig, remat: bool) -> int:
     """For one document: what the forward pass keeps for the backward pass."""
-    if not remat or not isinstance(spec, ModelSpec):
+    if not remat or (layered := spec.one_layer()) is None:
         return _kept_bytes(spec, config, remat)
     # Each layer's input is kept, and one layer at a time is computed again.
-    shape = dataclasses.replace(spec.shape, encoder_layers=1, decoder_layers=1)
-    inputs = spec.shape.encoder_layers * spec.max_source_length
-    inputs += spec.shape.decoder_layers * spec.max_target_length
-    return 4 * shape.width * inputs + _kept_bytes(dataclasses.replace(spec, shape=shape), config)
+    one_layer, inputs = layered
+    return 4 * inputs + _kept_bytes(one_layer, config)
 
 
 def _kept_bytes(spec: Spec, config: RunConfig, remat: bool = False) -> int:
-    params = jax.eval_shape(spec.init)
+    params = spec.shapes
 
     def backward(params: Params) -> Any:
         batch, dropout = spec.largest_batch(), Dropout(config.train.dropout, jax.random.key(0))
@@ -104,20 +91,6 @@ def _kept_bytes(spec: Spec, config: RunConfig, remat: bool = False) -> int:
     weights = {x.shape for x in params.values()}
     kept = jax.tree.leaves(jax.eval_shape(backward, params))
     return sum(_bytes(x) for x in kept if x.shape not in weights)
-
-
-def _published_shape(system: str, name: str) -> Architecture:
-    """From config.json alone, taking the checkpoint to have the optional tensors of its family."""
-    if system in RIVALS:
-        return encoders.describe(Storage(name), system)[1]
-    config = read_json(Storage(name).need("config.json"))
-    if (family := config.get("model_type")) not in FAMILIES:
-        raise UserError(f"{name} is a {family} model. These convert: {', '.join(FAMILIES)}.")
-    try:
-        tensors = ("lm_head.weight", "final_logits_bias")
-        return (t5 if family == "t5" else bart).architecture(config, tensors)
-    except (KeyError, TypeError) as error:
-        raise UserError(f"The model {name} is damaged or incomplete: {error!r}.") from error
 
 
 def _bytes(x: Any) -> int:

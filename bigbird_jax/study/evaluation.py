@@ -8,11 +8,10 @@ from typing import Any
 
 from bigbird_jax.config.systems import hit_limit, is_upper_bound
 from bigbird_jax.data.documents import Document
-from bigbird_jax.data.first_stage import staged
 from bigbird_jax.metrics import rouge
 from bigbird_jax.metrics.redundancy import against_article
 from bigbird_jax.study.run_folder import RunFolder
-from bigbird_jax.systems.base import RunContext, System
+from bigbird_jax.systems.base import RunContext, System, summary_of
 from bigbird_jax.text import TEXT_VERSION
 
 
@@ -38,8 +37,8 @@ def predict(
 def _line(system: System, context: RunContext, document: Document) -> dict[str, Any]:
     config = context.config
     with context.clock.measure() as span:
-        given = staged(document, config, context.seed)
-        summary = system.summarize(given.article)
+        given = system.first_stage(document)
+        summary = summary_of(system, given.article)
     loss = system.loss(given)
     references = [document.summary, *document.other_summaries]
     best, scores = rouge.best_rouge(references, summary.text)
@@ -49,7 +48,7 @@ def _line(system: System, context: RunContext, document: Document) -> dict[str, 
         **({"references": references, "best_reference": best} if references[1:] else {}),
         "prediction": summary.text,
         "hit_limit": hit_limit(config, summary.details.get("output_tokens", 0)),
-        "upper_bound": is_upper_bound(config.system, config.extract.method),
+        "upper_bound": is_upper_bound(config),
         "text_version": TEXT_VERSION,
         "seconds": span.seconds,
         "process": context.hosts.rank,

@@ -8,7 +8,7 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from bigbird_jax.config import RunConfig
+from bigbird_jax.config import RunConfig, plugins
 from bigbird_jax.runtime import files
 
 PACKAGE = Path(__file__).resolve().parents[1]
@@ -30,9 +30,8 @@ def fingerprint(config: RunConfig) -> dict[str, str]:
     sources = {
         f"bigbird_jax/{x}": PACKAGE / x for x in library if x.parts[0] not in COMPUTE_NOTHING
     }
-    for name in (config.attention.mixer, config.attention.graph):
-        if ":" in name or "." in name:
-            _add_module(name.partition(":")[0], name.replace(":", ".").partition(".")[0], sources)
+    for name in plugins.users_own(config):
+        _add_module(name.partition(":")[0], name.replace(":", ".").partition(".")[0], sources)
     return {name: files.digest(path) for name, path in sources.items()}
 
 

@@ -23,7 +23,7 @@ COLUMNS = (
     *("peak_memory_bytes", "peak_device_memory_bytes", "from_other_code", "error"),
     *("upper_bound", "head_parameters", "stolen_share"),
     *("hit_limit", "text_version", "scored_in_training", "from_other_documents"),
-    *("model_revision", "float32_products"),
+    *("model_revision", "float32_products", "started_from"),
 )
 
 
@@ -54,6 +54,7 @@ def _row(folder: RunFolder) -> dict[str, Any]:
         row["scored_in_training"] = request.get("scored_in_training")
         row["from_other_documents"] = "earlier_inputs" in request
         row["model_revision"] = request["inputs"].get("model revision")
+        row["started_from"] = request["inputs"].get("started from")
         row["float32_products"] = row.get("environment", {}).get("float32_products")
     return {**row, "config": request and request["config"], "inputs": request and request["inputs"]}
 

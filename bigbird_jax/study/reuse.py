@@ -6,31 +6,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from bigbird_jax.config import RunConfig
+from bigbird_jax.config import RunConfig, fields, plugins
 from bigbird_jax.config.fields import flatten
 from bigbird_jax.config.loading import run_config
-from bigbird_jax.config.systems import has_model, reads
+from bigbird_jax.config.systems import Traits, has_model, stored_traits, traits
 from bigbird_jax.runtime.errors import UserError
+from bigbird_jax.runtime.plugins import folder_of
 from bigbird_jax.study.fingerprint import fingerprint
 from bigbird_jax.study.run_folder import RunFolder, stored_runs
 from bigbird_jax.text import TEXT_VERSION
-
-# These change when a run reports and saves, or where things lie, and never what it computes.
-HARMLESS = (
-    *("train.log_every", "train.checkpoint_every", "train.eval_every", "train.eval_examples"),
-    *("data.cache_dir", "data.tfds_dir", "take_turns", "compile_cache", "train.profile_steps"),
-    *("parallel.devices", "parallel.shard_state", "parallel.timeout_seconds"),
-)
-# These change the scores, and leave the weights as they are.
-SCORING = (
-    *("decode.", "eval.", "lead_sentences", "scored documents"),
-    *("extract.sentences", "bertsum.block_trigrams"),
-)
 
 # Where a fingerprint is unchanged, it does not matter how these settings name the same thing.
 STANDS_FOR = {
     "training documents": ("data.source", "data.summary_list", "data.encoding"),
     "pretrained files": ("model.init", "model revision"),
+    "starting weights": ("model.init", "started from"),
 }
 
 CORPUS_FINGERPRINTS = ("training documents", "titles")
@@ -68,16 +58,18 @@ def check(runs: Sequence[Run], on_code_change: OnCodeChange) -> None:
         if other is not None:
             config, old = run_config(other["config"]), run_config(other["shared"])
             old_inputs = _shared_inputs(config, old, _as_read_today(other, shared, inputs))
-            _scores_change(folder, config.system, (old, old_inputs), (shared, inputs))
+            _scores_change(folder, stored_traits(other), (old, old_inputs), (shared, inputs))
 
 
 def _shared_inputs(config: RunConfig, shared: RunConfig, inputs: dict[str, Any]) -> dict[str, Any]:
     """Those of a run's fingerprints that stem from the study's settings, and not from its arm's."""
-    own, common = (flatten(dataclasses.asdict(x)) for x in (config, shared))
+    own, common = (flatten(x) for x in (config, shared))
     return {
         key: inputs[key]
         for key, names in STANDS_FOR.items()
-        if key in inputs and all(own.get(name) == common.get(name) for name in names)
+        if key in inputs
+        and key != "starting weights"
+        and all(own.get(name) == common.get(name) for name in names)
     }
 
 
@@ -133,11 +125,11 @@ def _would_mix_versions(folder: RunFolder) -> bool:
 
 def _is_outdated(run: Run, stored: dict[str, Any]) -> bool:
     # A run from before the trial of lengths is not summarized again for the sake of one.
-    own = flatten(dataclasses.asdict(run.config))
+    own = flatten(run.config)
     trial = {name: x for name, x in own.items() if name.startswith("eval.timing_")}
     inputs = _as_read_today(stored, run.config, run.inputs)
     old = run_config(trial | flatten(stored["config"])), inputs
-    return _scores_change(run.folder, run.config.system, old, (run.config, run.inputs))
+    return _scores_change(run.folder, traits(run.config), old, (run.config, run.inputs))
 
 
 def _check_own_folders(
@@ -178,6 +170,8 @@ def settle(run: Run, on_code_change: OnCodeChange) -> None:
         shutil.rmtree(folder.events, ignore_errors=True)
     request = {"arm": folder.arm, "seed": folder.seed, "inputs": run.inputs, **provenance}
     request |= {"text_version": TEXT_VERSION, "scored_in_training": run.scored_in_training}
+    folders = list(dict.fromkeys(map(folder_of, plugins.users_own(run.config))))
+    request |= {"traits": traits(run.config)._asdict(), "plug_in_folders": folders}
     settings = {"config": dataclasses.asdict(run.config), "shared": dataclasses.asdict(run.shared)}
     folder.write("run.json", request | settings)
 
@@ -199,11 +193,18 @@ def _edits(stored: dict[str, Any], code: dict[str, str]) -> list[str]:
     return sorted({name for name, _ in stored["code"].items() ^ code.items()})
 
 
+def _changes(name: str) -> fields.Changes:
+    """What a run must do again when this setting or fingerprint changes."""
+    if meaning := fields.look_up(RunConfig, name):
+        return meaning.changes
+    return "decoding" if name == "scored documents" else "training"
+
+
 def _scores_change(
-    folder: RunFolder, system: str, *versions: tuple[RunConfig, dict[str, Any]]
+    folder: RunFolder, system: Traits, *versions: tuple[RunConfig, dict[str, Any]]
 ) -> bool:
     """Whether the stored scores are outdated. Raises `UserError` if the stored training is."""
-    old, new = (flatten(dataclasses.asdict(config)) | inputs for config, inputs in versions)
+    old, new = (flatten(config) | inputs for config, inputs in versions)
     same = [
         x
         for key, names in STANDS_FOR.items()
@@ -211,12 +212,13 @@ def _scores_change(
         for x in names
     ]
     changed = [name for name in new if old.get(name, new[name]) != new[name]]
-    changed = [name for name in changed if name not in (*HARMLESS, *same) and reads(system, name)]
+    changed += [name for name in old.keys() ^ new.keys() if plugins.is_option(name)]
+    changed = [x for x in changed if _changes(x) != "nothing" and x not in (*same, *system.unread)]
     # Noam's rate at a step does not depend on how many steps follow. The cosine's does.
     goes_on = new["train.schedule"] == "noam" and new["train.steps"] >= (folder.saved_step() or 0)
-    if all(name.startswith(SCORING) or (name == "train.steps" and goes_on) for name in changed):
+    if all(_changes(x) != "training" or (x == "train.steps" and goes_on) for x in changed):
         return bool(changed)
-    lines = [f"  {name}: was {old[name]!r}, is now {new[name]!r}" for name in changed]
+    lines = [f"  {name}: was {old.get(name)!r}, is now {new.get(name)!r}" for name in changed]
     advice = (
         "Choose another --workdir, go back to those settings, or delete the run. To change only an "
         "arm that has not run or has failed, use --config.overrides.ARM.FIELD=VALUE."

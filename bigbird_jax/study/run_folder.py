@@ -10,7 +10,7 @@ import urllib.parse
 from pathlib import Path
 from typing import Any
 
-from bigbird_jax.runtime import files
+from bigbird_jax.runtime import files, records
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.runtime.records import read_record, write_record
 
@@ -30,7 +30,7 @@ class RunFolder:
     @property
     def path(self) -> Path:
         """The folder itself."""
-        return self.workdir / urllib.parse.quote(self.arm, safe="@=:,+") / f"seed_{self.seed}"
+        return records.arm_path(self.workdir, self.arm) / f"seed_{self.seed}"
 
     @property
     def events(self) -> Path:
@@ -67,8 +67,7 @@ class RunFolder:
 
     def saved_step(self) -> int | None:
         """The step of the newest checkpoint, if there is one."""
-        names = (path.name for path in self.path.glob("checkpoints/*"))
-        return max((int(name) for name in names if name.isdigit()), default=None)
+        return records.saved_step(self.path)
 
     def is_busy(self) -> bool:
         """Whether some process holds the lock."""
@@ -126,9 +125,8 @@ class RunFolder:
 
 def stored_runs(workdir: Path) -> list[RunFolder]:
     """Each run that has been started."""
-    paths = [path.parent for path in sorted(workdir.glob("*/seed_*/run.json"))]
     return [
         RunFolder(workdir, urllib.parse.unquote(path.parent.name), int(seed))
-        for path in paths
+        for path in records.run_paths(workdir)
         if (seed := path.name.removeprefix("seed_")).isdigit()
     ]

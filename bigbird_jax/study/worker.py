@@ -1,7 +1,6 @@
 """One run, from fitting to scores. The grid starts each as a process of its own."""
 
 import contextlib
-import dataclasses
 import json
 import logging
 import platform
@@ -9,16 +8,14 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from bigbird_jax.config import RunConfig
 from bigbird_jax.config.fields import flatten
 from bigbird_jax.config.loading import run_config
-from bigbird_jax.config.systems import is_upper_bound
+from bigbird_jax.config.systems import is_upper_bound, system_class
 from bigbird_jax.data.corpus import Corpus
-from bigbird_jax.data.first_stage import staged_corpus
 from bigbird_jax.metrics import rouge
 from bigbird_jax.runtime import steal
 from bigbird_jax.runtime.errors import TrainingDiverged, UserError
@@ -27,19 +24,11 @@ from bigbird_jax.runtime.monitor import Monitor
 from bigbird_jax.runtime.timing import Clock
 from bigbird_jax.study import compile_cache, environment, evaluation, processes
 from bigbird_jax.study.run_folder import OUT_OF_MEMORY, RunFolder
-from bigbird_jax.systems.base import RunContext, System
-from bigbird_jax.systems.lead import Lead
-from bigbird_jax.systems.rivals import RIVALS, RivalSystem
-from bigbird_jax.systems.transformer import TransformerSystem
+from bigbird_jax.systems.base import Fitted, RunContext
+from bigbird_jax.systems.starts import find_start
 from bigbird_jax.text import TEXT_VERSION
 from bigbird_jax.training.sharding import layout_for
 
-SYSTEMS: dict[str, Callable[[RunContext], System]] = {
-    "transformer": TransformerSystem,
-    "lead": Lead,
-    "extractive": Lead,
-    **dict.fromkeys(RIVALS, RivalSystem),
-}
 LOGGED = (*rouge.KINDS, "eval_loss", "train_seconds", "compile_seconds", "seconds_per_summary")
 SAMPLES_SHOWN = 3
 
@@ -48,17 +37,18 @@ def execute(folder: RunFolder, config: RunConfig, corpus: Corpus, hosts: Hosts =
     """Fits, summarizes and scores, going on from what the folder holds. Writes result.json."""
     monitor = Monitor(folder.label, folder.events if hosts.leads else None)
     with contextlib.closing(monitor):
-        settings = flatten(dataclasses.asdict(config))
-        upper_bound = is_upper_bound(config.system, config.extract.method)
+        settings = flatten(config)
+        upper_bound = is_upper_bound(config)
         identity = {"arm": folder.arm, "seed": folder.seed, "upper_bound": upper_bound}
         monitor.hparams(identity | settings)
         takes_turns = config.take_turns and hosts.count == 1
         turns = folder.workdir / f".turns-{platform.node()}" if takes_turns else None
         clock = Clock(config.quick_compile, turns)
         place = _environment(folder, config, hosts)
-        context = RunContext(config, folder.seed, folder.path, clock, monitor, hosts)
-        system = SYSTEMS[config.system](context)
-        fitted = system.fit(staged_corpus(corpus, config, folder.seed))
+        start = find_start(config, folder.arm, folder.seed)
+        context = RunContext(config, folder.seed, folder.path, clock, monitor, hosts, start)
+        system = system_class(config)(context)
+        fitted = system.fit(corpus) or Fitted()
         if fitted.changed and hosts.leads:
             folder.set_aside()
         scored = list(corpus.scored(config.eval))

@@ -21,14 +21,15 @@ from bigbird_jax.data.corpus import Corpus, digest
 from bigbird_jax.data.documents import Document
 from bigbird_jax.models import bertsum
 from bigbird_jax.models.bertsum import BertSumSpec, Sentences, Windows
-from bigbird_jax.models.pretrained import Pretrained
+from bigbird_jax.models.pretrained import Pretrained, encoders
 from bigbird_jax.models.spec import Params
-from bigbird_jax.runtime import files
+from bigbird_jax.runtime import files, records
 from bigbird_jax.runtime.errors import UserError
-from bigbird_jax.runtime.timing import Clock
-from bigbird_jax.systems.base import RunContext
-from bigbird_jax.systems.predictor import ModelCard
-from bigbird_jax.systems.rival import Reading, Rival
+from bigbird_jax.systems.base import Fitted, RunContext
+from bigbird_jax.systems.card import ModelCard
+from bigbird_jax.systems.fitting import Fitting
+from bigbird_jax.systems.model import ModelSystem, Reading
+from bigbird_jax.systems.starts import StoredRun
 from bigbird_jax.systems.windows import pack
 from bigbird_jax.text import ranking
 from bigbird_jax.text.oracle import greedy_oracle
@@ -43,63 +44,87 @@ FROZEN = "checkpoints/frozen"
 VECTORS_CODE = ("attention/*.py", "models/*.py", "text/*.py", "systems/windows.py")
 
 
-class BertSum(Rival):
+class BertSum(ModelSystem):
     """With a frozen encoder, only the head is in the training state."""
 
+    READS = (*ModelSystem.READS, "extract.", "bertsum.")
+    DEFAULT_INIT = "distilbert/distilbert-base-uncased"
+    HAS_SINUSOIDS = True
     FORM: ClassVar[dict[str, Any]] = bertsum.FORM
+
     spec: BertSumSpec
 
-    def __init__(self, card: ModelCard, config: RunConfig, seed: int, clock: Clock) -> None:
-        super().__init__(card, config, seed, clock)
-        whole = self.spec.thawed()
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
         self._frozen: Params = {}
         self._cache: Path | None = None
-        self._vectors = clock.compiled(lambda params, batch: whole.bind(params).vectors(batch))
-        self._logits = clock.compiled(lambda params, *x: self.spec.bind(params).head(*x))
+        self._vectors = self.clock.compiled(lambda p, batch: self.whole_spec.bind(p).vectors(batch))
+        self._logits = self.clock.compiled(lambda params, *x: self.spec.bind(params).head(*x))
 
     @staticmethod
     def spec_for(shape: Architecture, config: RunConfig, seed: int) -> BertSumSpec:
         length, precision = config.data.max_input_length, config.model.precision
         return BertSumSpec(shape, config.bertsum, length, seed, precision)
 
-    def prepare(self, context: RunContext, pretrained: Pretrained | None) -> None:
+    @classmethod
+    def complete(cls, config: RunConfig) -> RunConfig:
+        if config.bertsum.head == "conv" and config.model.architecture.width % 4:
+            raise UserError("BertSum's conv head needs a model.architecture.width that 4 divides.")
+        return super().complete(config)
+
+    @classmethod
+    def find_pretrained(cls, name: str) -> Pretrained:
+        return encoders.find_encoder(name, "bertsum")
+
+    @classmethod
+    def published_shape(cls, name: str) -> Architecture:
+        return encoders.published_shape(name, "bertsum")
+
+    @classmethod
+    def frozen_params(cls, run: StoredRun) -> Params:
+        if not run.config.bertsum.freeze:
+            return {}
+        whole = cls.spec_for(run.card.shape, run.config, run.seed).thawed()
+        return run.restore(FROZEN, _as_state(_encoder_of(whole.shapes)))
+
+    def fit(self, corpus: Corpus) -> Fitted:
+        fitted = super().fit(corpus)
+        head = (x.size for name, x in self.params.items() if name.startswith("head/"))
+        return fitted._replace(head_parameters=sum(head))
+
+    def set_card(self, card: ModelCard) -> None:
+        super().set_card(card)
+        self.whole_spec = self.spec.thawed()
+
+    def use(self, params: Params) -> None:
+        if self.spec.config.freeze:
+            self._frozen = _encoder_of(params) or self._frozen
+        self.params = {name: x for name, x in params.items() if name not in self._frozen}
+
+    def train(self, corpus: Corpus) -> bool:
+        """A frozen encoder first reads each document once, for all the runs that share it."""
         if not self.spec.config.freeze:
-            return
-        # The vectors are computed before the training state is, and need a head to bind with.
-        params = self._whole_params(pretrained)
-        self._frozen = jax.device_put({k: x for k, x in params.items() if k.startswith("bert/")})
-        self.use({k: x for k, x in params.items() if k not in self._frozen})
-        folder = context.folder / FROZEN
-        is_begun = any(x.name.isdigit() for x in folder.parent.glob("*"))
-        if context.hosts.leads and not (is_begun and (folder / "0").exists()):
+            return super().train(corpus)
+        self.use(jax.device_put(self.starting_params([])))
+        head, folder = self.params, self.context.folder / FROZEN
+        is_begun = records.saved_step(self.context.folder) is not None
+        if self.context.hosts.leads and not (is_begun and (folder / "0").exists()):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
-            Checkpoints(folder).save(TrainState(jax.numpy.int32(0), self._frozen, ()), {})
-
-    def reopen(self, folder: Path) -> None:
-        if self.spec.config.freeze:
-            whole = jax.eval_shape(self.spec.thawed().init)
-            like = {k: x for k, x in whole.items() if k.startswith("bert/")}
-            state = TrainState(jax.numpy.int32(0), like, ())
-            if (restored := Checkpoints(folder / FROZEN).restore(state, mend=False)) is None:
-                raise UserError(f"The run {folder} has lost its encoder, {FROZEN}.")
-            self._frozen = jax.device_put(restored[0].params)
-
-    def first_params(self, pretrained: Pretrained | None) -> Params:
-        return self.params if self.spec.config.freeze else self._whole_params(pretrained)
+            Checkpoints(folder).save(_as_state(self._frozen), {})
+        self._cache = corpus.path.parent / f"vectors-{self._fingerprint()}"
+        self._cache.mkdir(exist_ok=True)
+        documents, train = self.examples(corpus), self.config.train
+        count = min(len(documents), train.steps * train.batch_size * train.accumulate)
+        places = examples_at(0, range(len(documents)), count, self.context.seed)
+        for place in tqdm(places, "encoding", unit=" documents", delay=3, mininterval=20):
+            self._sentences(documents[place])
+        return Fitting(self).run(corpus, lambda: head)
 
     def examples(self, corpus: Corpus) -> Sequence[Document]:
-        """A frozen encoder reads each document once, now, for all the runs that share it."""
-        documents, train = corpus.splits["train"], self.config.train
-        if self.spec.config.freeze:
-            self._cache = corpus.path.parent / f"vectors-{self._fingerprint()}"
-            self._cache.mkdir(exist_ok=True)
-            allowed = range(len(documents))[: train.documents or None]
-            count = min(len(allowed), train.steps * train.batch_size * train.accumulate)
-            places = examples_at(0, allowed, count, self.seed)
-            for place in tqdm(places, "encoding", unit=" documents", delay=3, mininterval=20):
-                self._sentences(documents[place])
-        return documents
+        """Documents, since it tokenizes sentence by sentence as it goes."""
+        documents, limit = corpus.splits["train"], self.config.train.documents
+        return documents[:limit] if limit else documents
 
     def example(self, document: Document) -> Document:
         return document
@@ -140,18 +165,6 @@ class BertSum(Rival):
         if self.spec.config.block_trigrams:
             order = ranking.without_repeats(reading.sentences, order)
         return self.extracted(reading, itertools.islice(order, self.config.extract.sentences))
-
-    def sizes(self) -> tuple[int, int]:
-        sizes = {name: x.size for name, x in (self._frozen | self.params).items()}
-        return sum(sizes.values()), sum(x for name, x in sizes.items() if name.startswith("head/"))
-
-    def _whole_params(self, pretrained: Pretrained | None) -> Params:
-        # Under jit, the fresh weights that the checkpoint replaces are never computed.
-        given = pretrained.params() if pretrained else {}
-        fresh = self.clock.compiled(
-            lambda: {k: x for k, x in self.spec.thawed().init().items() if k not in given}
-        )
-        return given | fresh()
 
     def _room(self, count: int) -> int:
         return min(-(-count // SENTENCE_BUCKET) * SENTENCE_BUCKET, self.spec.max_sentences)
@@ -199,6 +212,14 @@ class BertSum(Rival):
         for name in sorted(self._frozen):
             fingerprint.update(np.asarray(self._frozen[name]).tobytes())
         return fingerprint.hexdigest()[:20]
+
+
+def _encoder_of(params: Params) -> Params:
+    return {name: x for name, x in params.items() if name.startswith("bert/")}
+
+
+def _as_state(params: Params) -> TrainState:
+    return TrainState(jax.numpy.int32(0), params, ())
 
 
 def _resized(x_1xT: np.ndarray, size: int) -> np.ndarray:

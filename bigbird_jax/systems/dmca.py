@@ -1,10 +1,9 @@
 """T-D and T-DMCA in use: the summary goes on from the article and a separator."""
 
 import dataclasses
-import functools
+import re
 from typing import Any, ClassVar
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -12,30 +11,39 @@ from bigbird_jax.config import Architecture, DecodeConfig, RunConfig
 from bigbird_jax.data.batches import bucket, padded
 from bigbird_jax.data.documents import Document
 from bigbird_jax.data.tokens import Example
-from bigbird_jax.decoding.constraints import Marks, for_article
-from bigbird_jax.decoding.search import search
 from bigbird_jax.models.dmca import DmcaSpec, Keys, Sequences
 from bigbird_jax.models.spec import Params
-from bigbird_jax.runtime.timing import Clock
-from bigbird_jax.systems.predictor import ModelCard
-from bigbird_jax.systems.rival import Reading, Rival
+from bigbird_jax.runtime.errors import UserError
+from bigbird_jax.systems.base import RunContext
+from bigbird_jax.systems.generating import GeneratingSystem
+from bigbird_jax.systems.model import Reading
 
 
-class Dmca(Rival):
+class Dmca(GeneratingSystem):
     """The separator is the tokenizer's start token."""
 
+    READS = (*GeneratingSystem.READS, "dmca.")
+    HAS_SINUSOIDS = True
     FORM: ClassVar[dict[str, Any]] = {"scale_queries": True}
 
-    def __init__(self, card: ModelCard, config: RunConfig, seed: int, clock: Clock) -> None:
-        super().__init__(card, config, seed, clock)
-        count = config.eval.timing_tokens
-        fixed = dataclasses.replace(
-            config.decode, min_length=count, max_length=count, pad_short=True
-        )
-        self._keys = clock.compiled(lambda params, *ids: self.spec.bind(params)(*ids)[1])
-        self._searches = [
-            clock.compiled(functools.partial(self._best_tokens, x)) for x in (config.decode, fixed)
-        ]
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
+        self._keys = self.clock.compiled(lambda params, *ids: self.spec.bind(params)(*ids)[1])
+
+    @classmethod
+    def complete(cls, config: RunConfig) -> RunConfig:
+        dmca = config.dmca
+        if not re.fullmatch("[LMF]+", dmca.layers):
+            raise UserError(
+                f"dmca.layers cannot be {dmca.layers!r}. Give a letter for each layer: "
+                "L for local, M for memory-compressed or F for full attention."
+            )
+        if 0 < dmca.experts < dmca.experts_used:
+            raise UserError(
+                f"dmca.experts ({dmca.experts}) is below dmca.experts_used "
+                f"({dmca.experts_used}). Change one of them."
+            )
+        return super().complete(config)
 
     @staticmethod
     def spec_for(shape: Architecture, config: RunConfig, seed: int) -> DmcaSpec:
@@ -76,22 +84,11 @@ class Dmca(Rival):
     def encode(self, reading: Reading) -> list[Keys]:
         return self._keys(self.params, *reading.inputs)
 
-    def write(
-        self, reading: Reading, encoded: list[Keys], fixed_length: bool = False
-    ) -> tuple[str, int]:
-        best = self._searches[fixed_length](self.params, encoded, np.int32(reading.input_tokens))
-        ids, end = jax.device_get(best)[0].tolist(), self.card.tokenizer.end_id
-        ids = ids[: [*ids, end].index(end)]
-        return self.card.tokenizer.decode(ids).strip(), len(ids)
+    def start_decoding(
+        self, model: Any, encoded: list[Keys], mask_BxS: Array, decode: DecodeConfig
+    ) -> Any:
+        return model.start_decoding(encoded, mask_BxS.sum(), decode.beams, decode.max_length)
 
-    def _best_tokens(
-        self, decode: DecodeConfig, params: Params, keys: list[Keys], used: Array
-    ) -> Array:
-        model, tokenizer = self.spec.bind(params), self.card.tokenizer
-        step, cache = model.start_decoding(keys, used, decode.beams, decode.max_length)
-        marks = Marks(tokenizer.start_id, tokenizer.end_id)
-        return search(step, cache, 1, marks, for_article(decode, used))
-
-    def _summed_loss(self, params: Params, batch: Sequences) -> Array:
+    def summed_loss(self, params: Params, batch: Sequences) -> Array:
         model = self.spec.bind(params)
         return model.summed_loss(model(batch.source_BxS, batch.source_mask_BxS)[0], batch)

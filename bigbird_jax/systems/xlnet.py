@@ -9,28 +9,45 @@ import scipy.cluster.vq
 from jax import Array
 
 from bigbird_jax.config import Architecture, RunConfig
-from bigbird_jax.config.systems import reads_whole_article
 from bigbird_jax.data.batches import padded
 from bigbird_jax.data.tokens import Example
 from bigbird_jax.models import xlnet
+from bigbird_jax.models.pretrained import Pretrained, encoders
 from bigbird_jax.models.spec import Params
 from bigbird_jax.models.xlnet import Permuted, SegmentMemory, XLNetSpec
-from bigbird_jax.runtime.timing import Clock
-from bigbird_jax.systems.predictor import ModelCard
-from bigbird_jax.systems.rival import Reading, Rival
+from bigbird_jax.systems.base import RunContext
+from bigbird_jax.systems.model import ModelSystem, Reading
 from bigbird_jax.text.sentences import candidates
 
 CLUSTERING_ROUNDS = 30
 
 
-class XLNet(Rival):
+class XLNet(ModelSystem):
     """It never learns from a summary."""
 
+    READS = (*ModelSystem.READS, "extract.", "xlnet.")
+    DEFAULT_INIT = "xlnet/xlnet-base-cased"
+    HAS_SINUSOIDS = True
     FORM: ClassVar[dict[str, Any]] = xlnet.FORM
 
-    def __init__(self, card: ModelCard, config: RunConfig, seed: int, clock: Clock) -> None:
-        super().__init__(card, config, seed, clock)
-        self._segment = clock.compiled(self._content_and_memory)
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
+        self._segment = self.clock.compiled(self._content_and_memory)
+
+    @classmethod
+    def reads(cls, config: RunConfig, name: str) -> bool:
+        """It reads the whole article, unless a first stage has put the best part first."""
+        if name == "data.max_input_length":
+            return config.extract.method != "identity"
+        return super().reads(config, name)
+
+    @classmethod
+    def find_pretrained(cls, name: str) -> Pretrained:
+        return encoders.find_encoder(name, "xlnet")
+
+    @classmethod
+    def published_shape(cls, name: str) -> Architecture:
+        return encoders.published_shape(name, "xlnet")
 
     @staticmethod
     def spec_for(shape: Architecture, config: RunConfig, seed: int) -> XLNetSpec:
@@ -42,7 +59,7 @@ class XLNet(Rival):
         contexts, segments, places = [], [], []
         for example, draw in zip(examples, draws, strict=True):
             ids = np.asarray(example.source[: self._limit()], np.int32)
-            random = np.random.RandomState([self.seed, *divmod(draw, 2**32)])
+            random = np.random.RandomState([self.context.seed, *divmod(draw, 2**32)])
             start = random.randint(max(len(ids) - config.segment, 0) + 1)
             segments.append(ids[start : start + config.segment])
             contexts.append(ids[:start][::-1][: config.memory])
@@ -78,10 +95,11 @@ class XLNet(Rival):
         self, reading: Reading, encoded: np.ndarray, fixed_length: bool = False
     ) -> tuple[str, int]:
         count = self.config.extract.sentences
-        return self.extracted(reading, nearest_to_centres(encoded, count, self.seed))
+        return self.extracted(reading, nearest_to_centres(encoded, count, self.context.seed))
 
     def _limit(self) -> int | None:
-        return None if reads_whole_article(self.config) else self.config.data.max_input_length
+        is_cut = self.reads(self.config, "data.max_input_length")
+        return self.config.data.max_input_length if is_cut else None
 
     def _content_and_memory(
         self, params: Params, ids: Array, mask: Array, memory: SegmentMemory

@@ -29,7 +29,8 @@ class Trainer:
     spec: Spec
     config: TrainConfig
     batch_at: Callable[[int], Any]
-    validation_loss: Callable[[Params], float]
+    validate: Callable[[Params], dict[str, float]]
+    """The figures to log for these weights, by their names in TensorBoard."""
     checkpoints: Checkpoints
     clock: Clock
     monitor: Monitor
@@ -72,9 +73,7 @@ class Trainer:
                     trace.close()
                 validates = config.eval_every and self._is_due(done, config.eval_every)
                 if validates and not self._is_stopping(signals, state):
-                    self.monitor.scalars(
-                        done, {"validation/loss": self.validation_loss(state.params)}
-                    )
+                    self.monitor.scalars(done, self.validate(state.params))
                 stopping = self._is_stopping(signals, state)
                 if stopping or self._is_due(done, config.checkpoint_every):
                     self.save(state)
@@ -110,7 +109,7 @@ class Trainer:
 
     def _log(self, done: int, history: list[dict[str, Any]], seconds: float) -> float:
         for step, metrics in enumerate(history, done + 1):
-            for name in ("loss", "gradient_norm"):
+            for name in sorted(metrics, key=lambda name: (name != "loss", name == "gradient_norm")):
                 if not math.isfinite(metrics[name]):
                     raise TrainingDiverged(
                         f"The {name.replace('_', ' ')} is {metrics[name]} at step {step}. "

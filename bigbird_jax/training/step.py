@@ -10,13 +10,11 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from bigbird_jax.config import TrainConfig
-from bigbird_jax.data.batches import Batch
-from bigbird_jax.models.layers import NO_DROPOUT, Dropout, Layer
-from bigbird_jax.models.spec import Params, Spec, cross_entropy
-from bigbird_jax.models.transformer import ModelSpec
+from bigbird_jax.models.layers import NO_DROPOUT, Dropout
+from bigbird_jax.models.spec import Params, Spec
 from bigbird_jax.training import loss_scale
 from bigbird_jax.training.optimizer import learning_rate, make_optimizer
-from bigbird_jax.training.sharding import AXIS, ONE_DEVICE, STACKED, Layout, map_named, share_of
+from bigbird_jax.training.sharding import AXIS, ONE_DEVICE, Layout, map_named, share_of
 
 
 class TrainState(NamedTuple):
@@ -44,11 +42,6 @@ def initial_state(config: TrainConfig, params: Params, precision: str = "float32
     if precision == "float16":
         optimizer = loss_scale.start(optimizer)
     return TrainState(jnp.int32(0), params, optimizer)
-
-
-def summed_loss(logits_BxTxV: Array, batch: Batch, smoothing: float = 0) -> Array:
-    """The cross-entropy in nats, summed over the real target tokens."""
-    return cross_entropy(logits_BxTxV, batch.target_BxT, batch.target_mask_BxT, smoothing)
 
 
 def train_step(
@@ -80,18 +73,15 @@ def train_step(
         )
     # Each part is divided by the whole batch's tokens, so the parts add up to its mean exactly.
     places_B = jnp.arange(len(batch.target_mask_BxT))
-    loss, grads = gradient(state.params, batch, places_B, state.step, scale / num_tokens)
-    loss, grads = optax.tree.scale(1 / scale, (loss, grads))
+    losses, grads = gradient(state.params, batch, places_B, state.step, scale / num_tokens)
+    losses, grads = optax.tree.scale(1 / scale, (losses, grads))
     optimizer = state.optimizer.inner if is_scaled else state.optimizer
     updates, optimizer = make_optimizer(config).update(grads, optimizer, state.params)
-    is_real_Bx1 = batch.target_mask_BxT.any(1, keepdims=True)
-    # Only the encoder-decoder's targets are other tokens than its source's.
-    summary_tokens = num_tokens if isinstance(spec, ModelSpec) else 0
     metrics = {
-        "loss": loss,
+        **losses,
         "gradient_norm": optax.tree.norm(grads),
         "learning_rate": learning_rate(config, state.step),
-        "tokens": summary_tokens + batch.source_mask_BxS.sum(where=is_real_Bx1),
+        "tokens": spec.token_counts(batch).sum(where=batch.target_mask_BxT.any(1)),
     }
     params: Any = optax.apply_updates(state.params, updates)
     if is_scaled:
@@ -115,52 +105,41 @@ def _gradient(
     places_B: Array,
     step: Array,
     factor: Array,
-) -> tuple[Array, Params]:
-    """What one device does with its documents and its shards, and the sum over devices."""
+) -> tuple[dict[str, Array], Params]:
+    """The losses by name and their sum's gradient: one device's part, added to the others'."""
     key = jax.random.fold_in(jax.random.key(spec.seed + 2), step)
     # Without remat, the backward pass would keep every layer's gathered weights.
     remat = config.remat or layout.shard_state
 
-    @jax.value_and_grad
-    def one_pass(params: Params, part: Any, places_B: Array) -> Array:
-        keys_B = jax.vmap(jax.random.fold_in, (None, 0))(key, places_B)
-        dropout = DocumentDropout(config.dropout, keys_B) if config.dropout else NO_DROPOUT
-        model = _gathering(spec, params, axes) if layout.shard_state else spec.bind(params)
-        return model.loss(part, config.label_smoothing, dropout, remat) * factor
-
-    if (passes := share_of(config, layout.size).passes) == 1:
-        loss, grads = one_pass(params, batch, places_B)
-    else:
-        (loss, grads), _ = jax.lax.scan(
-            lambda total, x: (optax.tree.add(total, one_pass(params, *x)), None),
-            (jnp.zeros(()), optax.tree.zeros_like(params)),
-            jax.tree.map(
-                lambda x: x.reshape(passes, len(x) // passes, *x.shape[1:]), (batch, places_B)
-            ),
-        )
-    if layout.mesh is None:
-        return loss, grads
-    # A shard's gradient is summed already: the transpose of a gather is a scattered sum.
-    loss, unsplit = jax.lax.psum((loss, {k: x for k, x in grads.items() if axes[k] is None}), AXIS)
-    return loss, grads | unsplit
-
-
-def _gathering(spec: Spec, shards: Params, axes: dict[str, int | None]) -> Any:
-    """The model on one device's shards. The encoder-decoder's layers each gather in their turn."""
-
-    def whole(name: str, x: Array, is_one_layer: bool = False) -> Array:
+    def whole(name: str, x: Array, is_one_layer: bool) -> Array:
         if (axis := axes[name]) is None:
             return x
         return jax.lax.all_gather(x, AXIS, axis=axis - is_one_layer, tiled=True)
 
-    if not isinstance(spec, ModelSpec):
-        return spec.bind({name: whole(name, x) for name, x in shards.items()})
+    @functools.partial(jax.grad, has_aux=True)
+    def one_pass(params: Params, part: Any, places_B: Array) -> tuple[Array, dict[str, Array]]:
+        keys_B = jax.vmap(jax.random.fold_in, (None, 0))(key, places_B)
+        dropout = DocumentDropout(config.dropout, keys_B) if config.dropout else NO_DROPOUT
+        model = spec.bind_shards(params, whole) if layout.shard_state else spec.bind(params)
+        losses = spec.losses(model, part, config.label_smoothing, dropout, remat)
+        losses = {name: loss * factor for name, loss in losses.items()}
+        return functools.reduce(jnp.add, losses.values()), losses
 
-    def gather(side: str, layer: Layer) -> Layer:
-        start = side + STACKED
-        return map_named(lambda k, x: whole(start + k.removesuffix("/value"), x, True), layer)
+    def add_pass(total: Params, inputs: tuple[Any, Array]) -> tuple[Params, dict[str, Array]]:
+        grads, losses = one_pass(params, *inputs)
+        return optax.tree.add(total, grads), losses
 
-    model = spec.bind({k: x if STACKED in k else whole(k, x) for k, x in shards.items()})
-    model.encoder.gather = functools.partial(gather, "encoder")
-    model.decoder.gather = functools.partial(gather, "decoder")
-    return model
+    if (passes := share_of(config, layout.size).passes) == 1:
+        grads, losses = one_pass(params, batch, places_B)
+    else:
+        parts = jax.tree.map(
+            lambda x: x.reshape(passes, len(x) // passes, *x.shape[1:]), (batch, places_B)
+        )
+        grads, of_passes = jax.lax.scan(add_pass, optax.tree.zeros_like(params), parts)
+        losses = jax.tree.map(jnp.sum, of_passes)
+    if layout.mesh is None:
+        return losses, grads
+    # A shard's gradient is summed already: the transpose of a gather is a scattered sum.
+    unsplit = {name: x for name, x in grads.items() if axes[name] is None}
+    losses, unsplit = jax.lax.psum((losses, unsplit), AXIS)
+    return losses, grads | unsplit

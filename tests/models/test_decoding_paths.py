@@ -24,7 +24,7 @@ def test_panels_multiply_as_the_matrix_does(monkeypatch, rows, width, leading):
     monkeypatch.setattr(panels, "WIDTH", width)
     rng = np.random.default_rng(0)
     x, matrix = (rng.normal(size=(*leading, *s)).astype("f4") for s in ((rows, 7), (7, 150)))
-    got = jax.jit(lambda x, matrix: panels.Panels.of(matrix, rows).after(x))(x, matrix)
+    got = jax.jit(lambda x, matrix: panels.Panels.of(matrix, rows).multiply_left(x))(x, matrix)
     np.testing.assert_allclose(got, x @ matrix, atol=1e-5)
     if not leading:
         got = jax.jit(lambda x, tall: panels.times_transposed(tall, rows)(x))(x, matrix.T)

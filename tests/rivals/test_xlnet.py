@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from bigbird_jax.systems.predictor import ModelCard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,7 +15,6 @@ from bigbird_jax.models.pretrained.encoders import find_encoder
 from bigbird_jax.models.xlnet import XLNetSpec
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.runtime.timing import Clock
-from bigbird_jax.systems.predictor import ModelCard
 from bigbird_jax.systems.xlnet import XLNet, nearest_to_centres
 from bigbird_jax.text.sentences import candidates
 from bigbird_jax.training.step import initial_state, train_step

@@ -14,7 +14,8 @@ from bigbird_jax.attention import graph, rows
 from bigbird_jax.attention.blocks import Blocks, Tokens
 from bigbird_jax.attention.derivatives import Kernel, known_value
 from bigbird_jax.attention.graph import BlockPattern, Graph
-from bigbird_jax.attention.mixers import Mixer, block_mixer, priors
+from bigbird_jax.attention.mixers import BlockMixer, Mixer, block_mixer, priors
+from bigbird_jax.attention.mixers.base import checked_dense
 from bigbird_jax.attention.partial import Partial, Weight, merge
 from bigbird_jax.attention.problem import BlockList, Problem
 
@@ -72,15 +73,19 @@ class Portable:
         `known` is that attention as [P, N, T, ...], if a selector has computed it already. Then
         only its derivative is still needed.
         """
-        mixer, fused = block_mixer(problem.mixer), self.fused_softmax(problem)
+        kernel = self.fused_softmax(problem)
+
+        def mixer_of(number: Array) -> BlockMixer:
+            return block_mixer(problem.mixer_of(number)).with_kernel(kernel)
+
         if blocks is None:
-            return problem.to_tokens(problem.map_heads(lambda _, x: mixer.dense(x, fused)))
+            return problem.to_tokens(problem.map_heads(lambda p, x: checked_dense(mixer_of(p), x)))
 
         def one_head(number: Array, tokens: Tokens, columns_NxM: Array) -> Array:
-            head = tokens.in_blocks(problem.block_size)
+            head, mixer = tokens.in_blocks(problem.block_size), mixer_of(number)
             rows_G = blocks.global_rows_BxG[number // problem.num_heads]
-            ordinary = mixer.output(head, jnp.arange(problem.num_blocks), columns_NxM, fused)
-            return set_rows(ordinary, rows_G, mixer.output(head, rows_G, None, fused))
+            ordinary = mixer.output(head, jnp.arange(problem.num_blocks), columns_NxM)
+            return set_rows(ordinary, rows_G, mixer.output(head, rows_G, None))
 
         output_PxNxTxD = problem.map_heads(one_head, blocks.columns_PxNxM)
         if known is not None:
@@ -89,10 +94,12 @@ class Portable:
 
     def partial(self, problem: Problem, blocks: BlockList, known: Partial | None) -> Partial:
         """[P, N, T, ...]: the same, in a form that merges with more."""
-        mixer = block_mixer(problem.mixer)
 
         def one_head(number: Array, tokens: Tokens, columns_NxM: Array) -> Partial:
-            head = tokens.in_blocks(problem.block_size)
+            head, mixer = (
+                tokens.in_blocks(problem.block_size),
+                block_mixer(problem.mixer_of(number)),
+            )
             rows_G = blocks.global_rows_BxG[number // problem.num_heads]
             ordinary = mixer.rows(head, jnp.arange(problem.num_blocks), columns_NxM)
             across = mixer.rows(head, rows_G, head.everything(rows_G))
@@ -116,7 +123,7 @@ class Portable:
             left_out = left_out_blocks(
                 head, graphs.open_NxN[number // problem.num_heads], picks_NxM
             )
-            return block_mixer(problem.mixer).remainder(head, left_out)
+            return block_mixer(problem.mixer_of(number)).remainder(head, left_out)
 
         return problem.map_heads(one_head, picks_PxNxM)
 

@@ -1,7 +1,7 @@
 """Mixers: how a group of queries combines the keys and values that it is connected to."""
 
 from bigbird_jax.attention.mixers.aft_blocks import AFT_BIAS_LIMIT, exp_bias
-from bigbird_jax.attention.mixers.attention_free import aft
+from bigbird_jax.attention.mixers.attention_free import AttentionFree, aft
 from bigbird_jax.attention.mixers.base import BlockMixer, Mixer, block_mixer
 from bigbird_jax.attention.mixers.dot_product import softmax
 from bigbird_jax.attention.partial import EMPTY, Partial, Weight, merge, merge_along, stable_exp
@@ -12,6 +12,7 @@ __all__ = [
     "AFT_BIAS_LIMIT",
     "EMPTY",
     "MIXERS",
+    "AttentionFree",
     "BlockMixer",
     "Mixer",
     "Partial",

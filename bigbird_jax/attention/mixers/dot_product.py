@@ -21,22 +21,23 @@ class Softmax(BlockMixer):
 
     is_softmax_of_logits = True
 
+    def __init__(self, kernel: Kernel | None = None) -> None:
+        self.kernel = kernel
+
     def __call__(
         self, q_TxD: Array, k_SxD: Array, v_SxD: Array, bias: Array, visible: Array
     ) -> Partial:
         weight_TxS, top_Tx1 = stable_exp(matmul_transposed(q_TxD, k_SxD) + bias, visible, axis=1)
         return Partial(matmul(weight_TxS, v_SxD), weight_TxS.sum(1, keepdims=True), top_Tx1)
 
-    def output(
-        self, blocks: Blocks, rows_N: Array, columns_NxM: Array | None, fused: Kernel | None
-    ) -> Array:
+    def output(self, blocks: Blocks, rows_N: Array, columns_NxM: Array | None) -> Array:
         if not len(rows_N):
-            return super().output(blocks, rows_N, columns_NxM, fused)
+            return super().output(blocks, rows_N, columns_NxM)
         if columns_NxM is None:
-            result = softmax_attention(fused, *_kernel_inputs(blocks, rows_N, None))
+            result = softmax_attention(self.kernel, *_kernel_inputs(blocks, rows_N, None))
             return result.reshape(len(rows_N), *blocks.q.shape[1:])
         return blocks.in_chunks(
-            lambda *where: softmax_attention(fused, *_kernel_inputs(blocks, *where)),
+            lambda *where: softmax_attention(self.kernel, *_kernel_inputs(blocks, *where)),
             rows_N,
             columns_NxM,
         )
@@ -51,19 +52,22 @@ class Softmax(BlockMixer):
             return weigh(rows_N, None)
         return blocks.in_chunks(weigh, rows_N, columns_NxM)
 
-    def dense(self, tokens: Tokens, fused: Kernel | None) -> Array:
+    def dense(self, tokens: Tokens) -> Array:
         def attend(q_TxD: Array, k_SxD: Array, v_SxD: Array, bias: Array, visible: Array) -> Array:
             # A fused kernel would take the bias of a lone query for a mask.
-            kernel = fused if len(q_TxD) > 1 else None
+            kernel = self.kernel if len(q_TxD) > 1 else None
             return softmax_attention(kernel, q_TxD, k_SxD, v_SxD, _hide(bias, visible, k_SxD))
 
         # If all queries share one row of bias, a fused kernel holds nothing as large as the logits.
         one_row = isinstance(tokens.bias, NoBias) and not tokens.causal and tokens.pairs is None
-        most = len(tokens.q) if fused and one_row else queries_at_once()
+        most = len(tokens.q) if self.kernel and one_row else queries_at_once()
         return in_query_chunks(tokens, most, attend)
 
     def remainder(self, blocks: Blocks, left_out_NxN: Array) -> Partial:
         return softmax_remainder(self, blocks, left_out_NxN)
+
+    def with_kernel(self, kernel: Kernel | None) -> "Softmax":
+        return Softmax(kernel)
 
 
 softmax = Softmax()

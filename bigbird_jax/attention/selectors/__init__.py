@@ -2,7 +2,12 @@
 
 from bigbird_jax.attention.graph import per_cell
 from bigbird_jax.attention.selectors import published
-from bigbird_jax.attention.selectors.base import AttendingSelector, Selection, Selector
+from bigbird_jax.attention.selectors.base import (
+    AttendingSelector,
+    BlockSelector,
+    Selection,
+    Selector,
+)
 from bigbird_jax.attention.selectors.bayes import BayesSelector
 from bigbird_jax.attention.selectors.simple import (
     nearest,
@@ -35,6 +40,7 @@ __all__ = [
     "SELECTORS",
     "AttendingSelector",
     "BayesSelector",
+    "BlockSelector",
     "Selection",
     "Selector",
     "nearest",

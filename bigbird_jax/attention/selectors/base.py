@@ -8,9 +8,18 @@ from jax import Array
 
 from bigbird_jax.attention.head import Head
 from bigbird_jax.attention.partial import Partial
+from bigbird_jax.attention.plugin import PlugIn
 
 # Returns integer picks of shape [N, num_extra]. Picks that break the graph's rules are ignored.
 Selector = Callable[[Head], Array]
+
+
+class BlockSelector(PlugIn, abc.ABC):
+    """A selector with options, parameters or losses. One with none can be a plain function."""
+
+    @abc.abstractmethod
+    def __call__(self, head: Head) -> Array:
+        """Integer picks of shape [blocks, num_extra], as from `head.best(scores)`."""
 
 
 class Selection(NamedTuple):
@@ -21,7 +30,7 @@ class Selection(NamedTuple):
     """Each row's attention over all that it reads, which then need not be computed again."""
 
 
-class AttendingSelector(abc.ABC):
+class AttendingSelector(BlockSelector):
     """A selector that attends to blocks as it picks them, through `head.backend.observe`."""
 
     @abc.abstractmethod

@@ -1,8 +1,15 @@
 """The Bayesian selector: Bayesian optimisation over blocks, where to evaluate is to attend.
 
-The objective is f(i, j) = log mean_t sigmoid(lse_tj - z_t): the log of the share that query block
-i would give key block j, beside its window and global blocks. docs/bayesian-selector.md has the
-method.
+A cell (i, j) is query block i with key block j. Let lse_tj be token t's log-sum-exp over block j,
+and z_t that over its fixed blocks: its window and the global ones.
+
+    (1) objective    f(i, j) = log mean_{t in i} sigmoid(lse_tj - z_t)
+    (2) prior        m(i, j), from each block's moments of q and k             (mixers/priors.py)
+    (3) surrogate    f(i, j) = m(i, j) + x_ij . w + c_j + noise                (surrogate.py, gp.py)
+    (4) acquisition  a(i, j) = mean + exploration * deviation, under the posterior of (3)
+
+Attending to a cell yields f there at no further cost. So each round fits (3) to the cells attended
+so far, and each row attends to its best unseen cells under (4). docs/bayesian-selector.md has more.
 """
 
 import dataclasses
@@ -59,7 +66,7 @@ class BayesSelector(AttendingSelector):
         key: Array,
         columns_NxM: Array | None = None,
     ) -> Array:
-        """How much each cell, or each listed one, is worth, given the best value in its row."""
+        """Equation (4) or its alternatives, for each listed cell, given its row's best f so far."""
         deviation_NxN = jnp.sqrt(variance_NxN + 1e-12)
         if self.acquisition == "ucb":
             return mean_NxN + self.exploration * deviation_NxN
@@ -87,55 +94,65 @@ class Search(NamedTuple):
 
 def search(selector: BayesSelector, head: Head) -> Search:
     """Attends to the fixed blocks, and then picks and attends in turn."""
-    graph, pattern = head.graph, head.pattern
-    block_N = jnp.arange(len(head.mask), dtype=jnp.int32)
-    ordinary_N = graph.real_N & ~graph.is_global_N
-    backend, global_G = head.backend, graph.global_rows_G
-    nearby = backend.observe(head, block_N, graph.fixed_NxM)
+    graph, backend = head.graph, head.backend
+    rows_N, global_G = jnp.arange(len(head.mask), dtype=jnp.int32), graph.global_rows_G
+
+    # What is attended anyway gives z_t, and the first values of (1). The diagonal and the global
+    # columns are not learned from: they draw attention for reasons that no other cell shares.
+    nearby = backend.observe(head, rows_N, graph.fixed_NxM)
     fixed, attended = nearby.weight, nearby.attended
     across = backend.observe(head, global_G, None, fixed)
-
-    # The diagonal and the global columns draw attention for reasons that no other cell shares.
-    sides = [m for m in range(pattern.num_window) if m != pattern.num_window // 2]
+    ordinary_N = graph.real_N & ~graph.is_global_N
+    sides = [m for m in range(head.pattern.num_window) if m != head.pattern.num_window // 2]
     window_NxM = jnp.where(ordinary_N[:, None], graph.fixed_NxM[:, sides], -1)
-    across_GxN = jnp.where(ordinary_N & (global_G[:, None] >= 0), block_N, -1)
+    across_GxN = jnp.where(ordinary_N & (global_G[:, None] >= 0), rows_N, -1)
 
-    features = Features(block_mixer(head.mixer).prior(head, fixed))
-    length = min(len(block_N), pattern.num_extra + selector.shortlist)
-    shortlist_NxC = backend.best_blocks(features.prior.mean_NxN, graph.open_NxN, length)
-    sample = features.at(block_N, jnp.concatenate([shortlist_NxC, window_NxM], axis=1))
-    features = features.standardised(sample)
-    candidates = features.at(block_N, shortlist_NxC)
-
-    def observed(rows_R: Array, columns_RxM: Array, share_RxM: Array) -> Observed:
-        return Observed(features.at(rows_R, columns_RxM), objective(share_RxM))
-
-    seen = observed(block_N, window_NxM, nearby.share_RxM[:, sides])
-    seen_across = observed(global_G, across_GxN, across.share_RxM)
+    shortlist_NxC, features = _shortlist(selector, head, fixed, window_NxM)
+    candidates = features.at(rows_N, shortlist_NxC)
+    seen = Observed(features.at(rows_N, window_NxM), objective(nearby.share_RxM[:, sides]))
+    seen_across = Observed(features.at(global_G, across_GxN), objective(across.share_RxM))
 
     kernel = gp.Kernel(selector.weight_variance, selector.column_variance, selector.noise_variance)
-    open_NxC, picks, beliefs = shortlist_NxC >= 0, [], []
-    for turn, count in enumerate(share_out(pattern.num_extra, selector.rounds)):
+    unseen_NxC, picks, beliefs = shortlist_NxC >= 0, [], []
+    for turn, count in enumerate(share_out(head.pattern.num_extra, selector.rounds)):
+        # (3) and (4): the posterior so far, and the places of each row's best in its shortlist.
         beliefs.append(believe(kernel, seen, seen_across))
-        where_NxM, lowest = seen.cells.columns_RxM >= 0, jnp.log(SMALLEST_SHARE)
-        best_Nx1 = seen.f_RxM.max(1, keepdims=True, where=where_NxM, initial=lowest)
+        mean_NxC, variance_NxC = beliefs[-1].predict(candidates)
         key = jax.random.fold_in(head.key, turn)
-        worth_NxC = selector.acquire(*beliefs[-1].predict(candidates), best_Nx1, key, shortlist_NxC)
-        places_NxM = backend.best_blocks(worth_NxC, open_NxC, count)
-        open_NxC &= (places_NxM[:, :, None] != jnp.arange(length)).all(1)
-        picks_NxM = jnp.where(places_NxM >= 0, shortlist_NxC[block_N[:, None], places_NxM], -1)
-        picks.append(picks_NxM)
+        worth_NxC = selector.acquire(mean_NxC, variance_NxC, _best(seen), key, shortlist_NxC)
+        places_NxM = backend.best_blocks(worth_NxC, unseen_NxC, count)
+        unseen_NxC &= (places_NxM[:, :, None] != jnp.arange(shortlist_NxC.shape[1])).all(1)
+        picks.append(jnp.where(places_NxM >= 0, shortlist_NxC[rows_N[:, None], places_NxM], -1))
 
-        picked = backend.observe(head, block_N, picks_NxM, fixed, attended)
+        # (1) at the picks, which comes with attending to them.
+        picked = backend.observe(head, rows_N, picks[-1], fixed, attended)
         attended = picked.attended
-        new = observed(block_N, picks_NxM, picked.share_RxM)
+        new = Observed(features.at(rows_N, picks[-1]), objective(picked.share_RxM))
         seen = jax.tree.map(lambda a, b: jnp.concatenate([a, b], axis=1), seen, new)
     attended = jax.tree.map(lambda x, y: set_rows(x, global_G, y), attended, across.attended)
     return Search(jnp.concatenate(picks, axis=1), attended, fixed, shortlist_NxC, features, beliefs)
 
 
+def _shortlist(
+    selector: BayesSelector, head: Head, fixed: Weight, window_NxM: Array
+) -> tuple[Array, Features]:
+    """[N, C]: each row's best blocks under (2); and the features x of (3), standardised on them."""
+    features, count = Features(block_mixer(head.mixer).prior(head, fixed)), len(head.mask)
+    length = min(count, head.pattern.num_extra + selector.shortlist)
+    shortlist_NxC = head.backend.best_blocks(features.prior.mean_NxN, head.graph.open_NxN, length)
+    columns_NxM = jnp.concatenate([shortlist_NxC, window_NxM], axis=1)
+    sample = features.at(jnp.arange(count, dtype=jnp.int32), columns_NxM)
+    return shortlist_NxC, features.standardised(sample)
+
+
+def _best(seen: Observed) -> Array:
+    """[N, 1]: the highest f seen in each row."""
+    where_NxM = seen.cells.columns_RxM >= 0
+    return seen.f_RxM.max(1, keepdims=True, where=where_NxM, initial=jnp.log(SMALLEST_SHARE))
+
+
 def objective(share: Array) -> Array:
-    """f, from a block's share beside its row's window and global blocks."""
+    """Equation (1), from a block's share beside its row's window and global blocks."""
     return jnp.log(jnp.maximum(share, SMALLEST_SHARE))
 
 

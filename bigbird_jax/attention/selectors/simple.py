@@ -1,11 +1,8 @@
 """Selectors that pick a head's extra blocks in one go."""
 
-import functools
-
 import jax.numpy as jnp
 from jax import Array
 
-from bigbird_jax.attention import rows
 from bigbird_jax.attention.head import Head
 from bigbird_jax.attention.mixers import block_mixer
 
@@ -55,7 +52,7 @@ def prior(head: Head) -> Array:
 
 def oracle(head: Head) -> Array:
     """The blocks that truly hold the most attention. It takes quadratic time."""
-    return head.best(rows.exactly(head, functools.partial(rows.mass, head)))
+    return head.best(head.true_mass())
 
 
 def _queries(head: Head) -> Array:

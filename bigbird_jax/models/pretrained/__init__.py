@@ -78,9 +78,7 @@ def find_pretrained(name: str) -> Pretrained:
     """The checkpoint in the folder `name`, or else with the hub id `name`."""
     storage = Storage(name)
     # The small files come first, so that an unusable model is refused before its weights.
-    config = read_json(storage.need("config.json"))
-    if (family := config.get("model_type")) not in FAMILIES:
-        raise UserError(f"{name} is a {family} model. These convert: {', '.join(FAMILIES)}.")
+    config, family = _config_and_family(storage)
     generation, backend = storage.find("generation_config.json"), find_backend(storage, family)
     tensors = {key.removeprefix("model."): x for key, x in storage.tensors().items()}
     try:
@@ -99,6 +97,30 @@ def find_pretrained(name: str) -> Pretrained:
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"The model {name} is damaged or incomplete: {error!r}.") from error
     return found
+
+
+def published_shape(name: str) -> Architecture:
+    """From config.json alone, taking the checkpoint to have the optional tensors of its family."""
+    config, family = _config_and_family(Storage(name))
+    try:
+        tensors = ("lm_head.weight", "final_logits_bias")
+        return (t5 if family == "t5" else bart).architecture(config, tensors)
+    except (KeyError, TypeError) as error:
+        raise UserError(f"The model {name} is damaged or incomplete: {error!r}.") from error
+
+
+def family_of(name: str) -> str:
+    """The checkpoint's model_type, such as "t5"."""
+    return str(read_json(Storage(name).need("config.json")).get("model_type"))
+
+
+def _config_and_family(storage: Storage) -> tuple[dict[str, Any], str]:
+    config = read_json(storage.need("config.json"))
+    if (family := config.get("model_type")) not in FAMILIES:
+        raise UserError(
+            f"{storage.name} is a {family} model. These convert: {', '.join(FAMILIES)}."
+        )
+    return config, family
 
 
 def find_tokenizer(name: str) -> Tokenizer:

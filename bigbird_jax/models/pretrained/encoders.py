@@ -33,9 +33,9 @@ class Encoder(Pretrained):
         return bert.params(read, self.shape, self.family)
 
 
-def is_xlnet(name: str) -> bool:
-    """Whether the checkpoint is XLNet's, which summarizes with no training of ours."""
-    return read_json(Storage(name).need("config.json")).get("model_type") == "xlnet"
+def published_shape(name: str, system: str) -> Architecture:
+    """The checkpoint's shape, from its config.json alone."""
+    return describe(Storage(name), system)[1]
 
 
 def describe(storage: Storage, system: str) -> tuple[dict[str, Any], Architecture]:

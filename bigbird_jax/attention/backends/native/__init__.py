@@ -21,7 +21,7 @@ from bigbird_jax.attention.bias import NoBias, RelativeBias
 from bigbird_jax.attention.blocks import Tokens
 from bigbird_jax.attention.derivatives import with_derivatives_of
 from bigbird_jax.attention.graph import Graph
-from bigbird_jax.attention.mixers import aft, aft_blocks, priors, softmax
+from bigbird_jax.attention.mixers import AttentionFree, aft_blocks, priors, softmax
 from bigbird_jax.attention.partial import Partial, Weight
 from bigbird_jax.attention.problem import BlockList, Problem
 
@@ -119,7 +119,7 @@ class NativeAft(Native):
     """AFT over any graph, unless the mask differs from query to query."""
 
     def supports(self, call: Call) -> bool:
-        suits = call.mixer is aft and not call.has_pairs
+        suits = type(call.mixer) is AttentionFree and not call.has_pairs
         return suits and super().supports(call)
 
     def run(

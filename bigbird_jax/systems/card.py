@@ -1,0 +1,45 @@
+"""A run's model.json and tokenizer.json."""
+
+import dataclasses
+from pathlib import Path
+from typing import Self
+
+from bigbird_jax.config import Architecture
+from bigbird_jax.runtime import files
+from bigbird_jax.runtime.errors import UserError
+from bigbird_jax.runtime.records import read_record, write_record
+from bigbird_jax.text.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelCard:
+    """What a model brings besides its weights. With it, a run's folder needs nothing else."""
+
+    shape: Architecture
+    tokenizer: Tokenizer
+    prefix: str
+    first_token: int | None
+    """A token that every summary is made to begin with."""
+
+    def save(self, folder: Path) -> None:
+        """Writes tokenizer.json, and then model.json."""
+        files.write_text(folder / "tokenizer.json", self.tokenizer.to_json())
+        contents = {
+            "architecture": dataclasses.asdict(self.shape),
+            "ids": {k: getattr(self.tokenizer, k) for k in ("pad_id", "start_id", "end_id")},
+            "prefix": self.prefix,
+            "first_token": self.first_token,
+        }
+        write_record(folder / "model.json", contents)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        """The card that `save` wrote."""
+        if (card := read_record(folder / "model.json")) is None:
+            raise UserError(f"The run {folder} has no model.json, and so no model.")
+        try:
+            tokenizer = Tokenizer.load(folder / "tokenizer.json", **card["ids"])
+            shape = Architecture(**card["architecture"])
+            return cls(shape, tokenizer, card["prefix"], card["first_token"])
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{folder / 'model.json'} is damaged ({error!r}).") from error
