@@ -116,6 +116,15 @@ class Hosts:
                     raise failure or UserError(f"Process {rank} failed. {message}")
                 yield from theirs
 
+    def on_each(self, function: Callable[[], Any]) -> list[Any]:
+        """The function's result in each process, by rank. A failure in one is raised in all."""
+        return list(self.map(lambda _: function(), range(self.count)))
+
+    def on_leader(self, function: Callable[[], Any]) -> Any:
+        """The function's result in the leader, for which the others wait, or else its failure."""
+        (result,) = self.map(lambda _: function(), [0])
+        return result
+
 
 ALONE = Hosts()
 

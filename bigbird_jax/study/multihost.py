@@ -1,7 +1,7 @@
 """A grid whose every run spans several processes, each started by a grid of its own.
 
-Process 0 leads. It alone locks, reads and writes the runs' folders, so the hosts need no shared
-file system: the others keep only a cache of documents and tokens.
+Process 0 leads. It locks, reads and writes the runs' folders, so the hosts need no shared file
+system. The others keep a cache, and write their shards of a checkpoint if they can see its folder.
 """
 
 import contextlib

@@ -12,7 +12,7 @@ from bigbird_jax.data.batches import examples_at
 from bigbird_jax.data.corpus import Corpus
 from bigbird_jax.data.documents import Document, sample
 from bigbird_jax.models.spec import Params
-from bigbird_jax.training.checkpoints import Checkpoints
+from bigbird_jax.training.checkpoints import checkpoints_for
 from bigbird_jax.training.loop import Trainer
 from bigbird_jax.training.sharding import layout_for
 from bigbird_jax.training.step import TrainState, initial_state
@@ -27,7 +27,7 @@ class Fitting:
     def __init__(self, system: "ModelSystem") -> None:
         self._system, self._context, self._train = system, system.context, system.config.train
         self._layout = layout_for(system.config, system.context.hosts)
-        self._checkpoints = Checkpoints(system.context.folder / "checkpoints")
+        self._checkpoints = checkpoints_for(system.context.folder / "checkpoints", self._layout)
 
     def run(self, corpus: Corpus, first_params: Callable[[], Params]) -> bool:
         """Leaves the system with its final weights, and returns whether it learned just now."""
@@ -57,11 +57,9 @@ class Fitting:
         spec, clock, layout = self._system.spec, self._context.clock, self._layout
         begin = functools.partial(initial_state, self._train, precision=spec.precision)
         like = jax.eval_shape(begin, spec.shapes)
-        restored = self._checkpoints.restore(like) if layout.hosts.leads else None
-        if layout.hosts.any(restored is not None):
-            if restored:
-                clock.resume(restored[1])
-            return layout.place(restored[0] if restored else like), False
+        if restored := self._checkpoints.restore(like):
+            clock.resume(restored[1])
+            return layout.place(restored[0]), False
         with clock.measure("train_seconds"):
             params = layout.place(first_params() if layout.hosts.leads else like.params)
             start = clock.compiled(begin, donate_argnums=0, out_shardings=layout.shardings(like))

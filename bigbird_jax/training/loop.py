@@ -82,10 +82,8 @@ class Trainer:
         return state
 
     def save(self, state: TrainState) -> None:
-        """Writes a checkpoint. Every process takes part, and the leader writes."""
-        state = self.layout.for_saving(state)
-        if self.layout.hosts.leads:
-            self.checkpoints.save(state, self.clock.costs())
+        """Writes a checkpoint. Every process takes part."""
+        self.checkpoints.save(state, self.clock.costs())
 
     def _next_pause(self, done: int, traced: range) -> int:
         """The device runs ahead until the next step at which the host has something to do."""

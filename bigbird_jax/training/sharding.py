@@ -95,11 +95,16 @@ class Layout:
         return jax.tree.map(functools.partial(NamedSharding, self.mesh), self.specs(tree))
 
     def place(self, tree: T) -> T:
-        """The leader's whole arrays, spread over the devices. The others' may be abstract."""
+        """The leader's whole arrays, spread over the devices. The others' may be abstract.
+
+        Arrays that already lie so are left as they are.
+        """
         if self.mesh is None:
             return jax.device_put(tree)
 
         def spread(x: Any, sharding: NamedSharding) -> jax.Array:
+            if isinstance(x, jax.Array) and x.sharding == sharding:
+                return x
             whole = np.asarray(self.hosts.broadcast(x))
             return jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
 
@@ -109,10 +114,8 @@ class Layout:
         """The arrays on this process's first device alone, as summarizing needs them."""
         return tree if self.mesh is None else jax.tree.map(self._gathered, tree)
 
-    def for_saving(self, tree: T) -> T:
+    def on_leader(self, tree: T) -> T:
         """The arrays in the leader's memory. No device holds more than one of them whole."""
-        if self.mesh is None:
-            return tree
 
         def fetch(x: jax.Array) -> np.ndarray | None:
             gathered = self._gathered(x)

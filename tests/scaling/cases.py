@@ -45,11 +45,15 @@ def ended(*grids):
     return [grid.returncode for grid in grids], outputs
 
 
-def two_places():
-    """The flags of process 0 and of process 1."""
+def free_address():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def two_places():
+    """The flags of process 0 and of process 1."""
+    address = free_address()
     return [("--processes=2", f"--process-id={i}", f"--coordinator={address}") for i in (0, 1)]
 
 

@@ -7,7 +7,9 @@ import re
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
+from etils import epath
 
 from bigbird_jax.attention import attend
 from bigbird_jax.config import RunConfig, TrainConfig
@@ -149,7 +151,7 @@ def test_float16_skips_an_overflow_on_every_shard_and_goes_on_from_a_checkpoint(
     jax.tree.map(np.testing.assert_array_equal, state.params, steep.params)
 
     state, _ = train(spec, config, layout, scaled(start(spec, config), 8), 1)
-    Checkpoints(tmp_path).save(layout.for_saving(state), {})
+    Checkpoints(tmp_path, layout).save(state, {})
     restored, _ = Checkpoints(tmp_path).restore(state)
     got, wanted = (
         train(spec, config, layout, state, 2),
@@ -157,6 +159,20 @@ def test_float16_skips_an_overflow_on_every_shard_and_goes_on_from_a_checkpoint(
     )
     losses = ([metrics["loss"] for metrics in history] for _, history in (got, wanted))
     np.testing.assert_allclose(*losses, rtol=2e-3)
+
+
+def test_a_checkpoint_is_written_in_shards_and_restored_under_any_layout(tmp_path):
+    state, sharded = start(make_spec(), CONFIG), spread(CONFIG, True)
+    Checkpoints(tmp_path / "whole").save(state, {})
+    Checkpoints(tmp_path / "shards", sharded).save(sharded.place(state), {})
+    stored = ocp.StandardCheckpointHandler().metadata(epath.Path(tmp_path, "shards/0/state"))
+    embedding = stored["params.embedding"]
+    assert 4 * math.prod(embedding.storage.chunk_shape) == math.prod(embedding.shape)
+    for folder in ("whole", "shards"):
+        for layout in (sharded, spread(CONFIG, True, 2), spread(CONFIG, False, 3)):
+            restored, _ = Checkpoints(tmp_path / folder, layout).restore(state, mend=False)
+            jax.tree.map(np.testing.assert_array_equal, restored, state)
+            assert jax.tree.map(lambda x: x.sharding, restored) == layout.shardings(state)
 
 
 @pytest.mark.parametrize(

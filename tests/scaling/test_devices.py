@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from bigbird_jax.config import TrainConfig
 from bigbird_jax.training.sharding import share_of, split_axis
+from tests.scaling.cases import ended, free_address
 from tests.study.cases import ROOT
 
 # Each program takes seconds to compile. docs/scaling.md has the command for every arm and layout.
@@ -27,6 +28,19 @@ def test_on_four_simulated_devices():
     )
     assert process.returncode == 0, process.stdout
     assert "12 deselected" in process.stdout
+
+
+@pytest.mark.slow
+def test_two_processes_save_restore_and_fail_together(tmp_path):
+    line = [sys.executable, "-m", "tests.scaling.in_two_processes", tmp_path, free_address()]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": ROOT}
+    variables = os.environ | {"JAX_PLATFORMS": "cpu"}
+    statuses, outputs = ended(
+        *(subprocess.Popen([*line, i], env=variables, **options) for i in "01")
+    )
+    assert statuses == [0, 0], "".join(outputs)
+    assert "Traceback" not in "".join(outputs)
+    assert not (tmp_path / "of_rank_1").exists()
 
 
 @given(batch_size=st.integers(1, 9), accumulate=st.integers(1, 40), devices=st.integers(1, 70))

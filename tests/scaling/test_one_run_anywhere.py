@@ -69,28 +69,35 @@ def test_a_run_leaves_a_trace_and_its_compiled_programs(alone):
 
 
 def test_two_processes_survive_a_death_and_end_as_one_device_does(begun, alone, tmp_path):
-    # The second process has a folder of its own, as it would with no shared file system.
     workdirs = shutil.copytree(begun, begun.with_name("leader")), begun.with_name("follower")
 
-    def both(*flags, devices, faults=({}, {})):
+    def both(folders, *flags, devices, faults=({}, {})):
+        flags = *flags, "--config.parallel.shard_state=True"
         return ended(
             *(
                 start(w, ARM, "--reuse", *place, *flags, devices=devices, variables=x)
-                for w, place, x in zip(workdirs, two_places(), faults, strict=True)
+                for w, place, x in zip(folders, two_places(), faults, strict=True)
             )
         )
 
-    flags = "--config.parallel.shard_state=True", "--config.parallel.timeout_seconds=20"
+    timeout = "--config.parallel.timeout_seconds=20"
     (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
     fault = {"BREAK_AT": "SIGKILL 5", "PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
-    statuses, outputs = both(*flags, devices=2, faults=({}, fault))
+    statuses, outputs = both([workdirs[0]] * 2, timeout, devices=2, faults=({}, fault))
     assert statuses == [1, 1], outputs
     assert all("A process was lost" in output for output in outputs)
-    assert (workdirs[0] / FOLDER / "checkpoints/4").exists(), outputs
+    # They shared a folder, so each wrote its own shards.
+    parts = (workdirs[0] / FOLDER).glob("checkpoints/4/state/ocdbt.process_*")
+    sizes = [sum(file.stat().st_size for file in part.glob("d/*")) for part in parts]
+    assert len(sizes) == 2, outputs
+    assert min(sizes) > 0.4 * sum(sizes)
 
+    # Now the second has a folder of its own, as it would with no shared file system.
     trial = "--config.eval.timing_papers=1", "--config.eval.timing_lengths=2"
-    statuses, outputs = both(*trial, devices=1)
+    statuses, outputs = both(workdirs, *trial, devices=1)
     assert statuses == [0, 0], outputs
+    assert "do not share a work folder" in outputs[0]
+    assert "damaged" not in outputs[0]
     for name in ("train/loss", "validation/loss"):
         assert curve(workdirs[0], ARM, name) == pytest.approx(curve(alone, ARM, name), abs=1e-4)
     got, wanted = predictions_of(workdirs[0], ARM), predictions_of(alone, ARM)

@@ -1,14 +1,16 @@
 import resource
 import time
+import zlib
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 from bigbird_jax.config import TrainConfig
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.training.checkpoints import Checkpoints
-from bigbird_jax.training.step import initial_state
+from bigbird_jax.training.step import TrainState, initial_state
 
 
 def state_at(step, optimizer="adam"):
@@ -79,6 +81,18 @@ def test_a_save_that_finds_no_room_leaves_the_last_checkpoints_whole(saved, cost
     time.sleep(0.5)  # A writer that was still at work would make its folder again.
     assert sorted(path.name for path in saved.iterdir()) == ["10", "2"]
     assert_restores(saved, state_at(10))
+
+
+def test_a_checkpoint_as_releases_wrote_it_is_restored(tmp_path):
+    state = TrainState(np.int32(5), {"a/kernel": np.eye(3, dtype=np.float32)}, ())
+    arrays = {"params.a.kernel": state.params["a/kernel"], "step": np.asarray(state.step)}
+    checksum = zlib.crc32(b"".join(x.tobytes() for x in arrays.values()))
+    progress = {"format_version": 1, "checksum": checksum, "costs": {"train_seconds": 5}}
+    items = {"state": ocp.args.StandardSave(arrays), "progress": ocp.args.JsonSave(progress)}
+    ocp.Checkpointer(ocp.CompositeCheckpointHandler()).save(
+        tmp_path / "5", args=ocp.args.Composite(**items)
+    )
+    assert_restores(tmp_path, state)
 
 
 def test_a_newer_format_is_not_taken_for_damage(saved):
