@@ -13,20 +13,24 @@ from setuptools.command.build_ext import build_ext
 
 INSIDE = {"bigbird_jax.experiments": "experiments", "bigbird_jax.configs": "configs"}
 NATIVE = Path("bigbird_jax/attention/backends/native")
+GPU = NATIVE.with_name("gpu")
 
 
 class BuildKernels(build_ext):
-    """Compiles the kernels. If that fails, the install goes on, and attention will be portable."""
+    """Compiles the CPU's kernels and the GPU's launcher. If that fails, the install goes on."""
 
     def run(self) -> None:
-        build = runpy.run_path(str(NATIVE / "build.py"))
-        folder = NATIVE if self.editable_mode or self.inplace else self.build_lib / NATIVE
+        native, gpu = (runpy.run_path(str(folder / "build.py")) for folder in (NATIVE, GPU))
+        root = Path() if self.editable_mode or self.inplace else Path(self.build_lib)
         try:
-            build["build"](folder)
-        except build["BuildError"] as error:
+            native["build"](root / NATIVE)
+            tools = native["compile_all"], native["xla_headers"]()
+            gpu["build"](gpu["LAUNCHER"], root / GPU, *tools)
+        except native["BuildError"] as error:
             print(f"warning: the native kernels were not built, since {error}", file=sys.stderr)
-        current = {build["library_name"](name) for name in build["instruction_sets"]()}
-        for path in folder.glob("kernels*"):
+        current = {native["library_name"](name) for name in native["instruction_sets"]()}
+        current.add(gpu["library_name"](gpu["LAUNCHER"]))
+        for path in [*(root / NATIVE).glob("kernels*"), *(root / GPU).glob("*.so")]:
             if path.name not in current:
                 path.unlink(missing_ok=True)
 
@@ -45,6 +49,7 @@ setup(
         "bigbird_jax": ["py.typed"],
         "bigbird_jax.report": ["templates/*"],
         ".".join(NATIVE.parts): ["csrc/*"],
+        ".".join(GPU.parts): ["csrc/*", "csrc/emulator/*"],
     },
     include_package_data=False,
     # It has no sources of its own, and only tells setuptools that there is something to compile.

@@ -180,7 +180,7 @@ def attention_path(
     bias: type = NoBias,
     causal: bool = False,
 ) -> str:
-    """The back end that takes such a call on the default device: "native", "cudnn" or "portable".
+    """The name of the back end that takes such a call on the default device, such as "native".
 
     `bias` is the class of the call's bias.
     """

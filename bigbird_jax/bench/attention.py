@@ -128,7 +128,7 @@ def _add(
     """Enters an arm, and where it runs fused, the same arm unfused. Returns its result."""
     name = arm if inputs.bias is None else f"{arm}+bias"
     entry = functools.partial(_entry, arm, settings.block_size, inputs, cotangent)
-    path = workload.path(arm, settings)
+    path = workload.path(arm, settings, inputs)
     result = race.add(name, entry(), path=path)
     if path == "portable":
         return result

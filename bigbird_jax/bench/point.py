@@ -35,7 +35,7 @@ def attention(settings: ScalingSettings, arm: str, length: int) -> dict[str, Any
     return {
         "seconds": spread(samples),
         "memory_bytes": held + used,
-        "path": workload.path(arm, settings),
+        "path": workload.path(arm, settings, inputs),
     }
 
 

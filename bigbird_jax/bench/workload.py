@@ -10,6 +10,7 @@ from jax import Array
 
 from bigbird_jax.attention import Attention, BlockPattern, RelativeBias, attend
 from bigbird_jax.attention.api import attention_path
+from bigbird_jax.attention.bias import NoBias
 from bigbird_jax.bench.settings import HeadSettings
 from bigbird_jax.config import ARMS, Architecture
 from bigbird_jax.models.positions import relative_buckets
@@ -45,10 +46,11 @@ def forward(arm: str, block_size: int, fused: bool = True) -> Callable[[Inputs],
     return lambda x: attend(*x.qkv, mask=x.mask_BxL, bias=x.bias, fused=fused, **options)
 
 
-def path(arm: str, settings: HeadSettings) -> str:
+def path(arm: str, settings: HeadSettings, inputs: Inputs) -> str:
     """How that is computed on this device, unless it is told not to fuse."""
     options = _options(arm, settings.block_size)
-    return attention_path(settings.precision, settings.head_dim, **options)
+    bias = NoBias if inputs.bias is None else RelativeBias
+    return attention_path(settings.precision, settings.head_dim, bias=bias, **options)
 
 
 def _options(arm: str, block_size: int) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from jax import Array
 
 from bigbird_jax.attention import Attention, BlockPattern, RelativeBias, attend
 from bigbird_jax.attention.api import attention_path, find_mixer, find_selector, over_heads
-from bigbird_jax.attention.bias import Bias
+from bigbird_jax.attention.bias import Bias, NoBias
 from bigbird_jax.attention.cached import KVCache, Memory, attend_memory, attend_step
 from bigbird_jax.attention.mixers import Mixer, block_mixer
 from bigbird_jax.attention.panels import Panels
@@ -67,6 +67,7 @@ class StackSpec:
             return mixer.position_bias(params) if params else None
 
         own = jax.eval_shape(own_bias)
+        shared = RelativeBias if mixer.uses_relative_bias(shape.positions == "relative") else NoBias
         return attention_path(
             self.precision,
             shape.head_dim,
@@ -75,7 +76,7 @@ class StackSpec:
             mixer=self.mixer,
             remainder=self.attention.remainder,
             fused=self.attention.fused,
-            bias=RelativeBias if own is None else type(own),
+            bias=shared if own is None else type(own),
             causal=self.causal,
         )
 

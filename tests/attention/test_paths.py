@@ -26,6 +26,7 @@ ON_A_GPU = jax.default_backend() == "gpu"
 @pytest.fixture
 def _gpu(monkeypatch):
     """The real device if there is one, and otherwise the same code through XLA."""
+    monkeypatch.setenv("BIGBIRD_JAX_CUDA", "none")
     if not ON_A_GPU:
         monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
         monkeypatch.setattr(cudnn, "MOST_PROBLEMS", 50)

@@ -28,6 +28,9 @@ def test_the_wheel_has_one_top_level_name_and_runs_outside_the_checkout(tmp_path
     ask = "from bigbird_jax.attention.api import *; print(attention_path('float32', 8))"
     path = subprocess.check_output([sys.executable, "-c", ask], cwd=tmp_path, env=os.environ | away)
     assert path == b"native\n"
+    gpu = tmp_path / "site/bigbird_jax/attention/backends/gpu"
+    for needed in ("launcher-*.so", "csrc/attention.cu", "csrc/emulator/emulator.cc"):
+        assert list(gpu.glob(needed))
     start = "import bigbird_jax.cli as cli; assert '/site/' in cli.__file__; cli.main()"
     process = subprocess.run(
         [sys.executable, "-c", start, "grid", "--config", "smoke", "--config.arms=lead"],

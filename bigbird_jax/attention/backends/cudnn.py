@@ -3,9 +3,7 @@
 A bias of one row only hides keys. cuDNN is given the visible ones first, and their number.
 """
 
-import concurrent.futures
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +15,7 @@ from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
 from bigbird_jax.attention import reference
+from bigbird_jax.attention.backends import self_check
 from bigbird_jax.attention.backends.portable import Call, Portable
 from bigbird_jax.attention.derivatives import Kernel
 from bigbird_jax.attention.mixers import block_mixer
@@ -27,8 +26,6 @@ from bigbird_jax.attention.problem import Problem
 ALIGNMENT = 16
 # In one call. An axis of a CUDA grid ends at 65,535.
 MOST_PROBLEMS = 2**15
-# Of the largest value. A 16-bit type's rounding stays under a fifth of it.
-TOLERANCE = 0.05
 # The bias of a hidden key. These are JAX's own: cuDNN errs when it subtracts two larger ones.
 HIDDEN = {"bfloat16": -(2.0**41), "float16": -(2.0**15)}
 
@@ -120,15 +117,10 @@ def _stacked(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _passes_check(dtype: str, head_dim: int) -> bool:
-    # The caller may be tracing, and another thread is outside its trace.
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        problem = thread.submit(_compare_with_reference, dtype, head_dim).exception()
-    if problem is not None:
-        warnings.warn(
-            f"cuDNN's attention failed its check, so the portable path runs instead: {problem}",
-            stacklevel=2,
-        )
-    return problem is None
+    return self_check.passes(
+        "cuDNN's attention failed its check, so the portable path runs instead",
+        functools.partial(_compare_with_reference, dtype, head_dim),
+    )
 
 
 def _compare_with_reference(dtype: str, head_dim: int) -> None:
@@ -151,6 +143,5 @@ def _compare_with_reference(dtype: str, head_dim: int) -> None:
 
     biases = rng.normal(size=(3, length, length)), np.zeros((3, 1, length))
     pairs = jax.jit(lambda a, b: both(a) + both(b))(*(w.astype(np.float32) for w in biases))
-    for got, wanted in jax.device_get(pairs):
-        if not (error := abs(got - wanted).max() / abs(wanted).max()) <= TOLERANCE:
-            raise ArithmeticError(f"it is {error:.0%} away from the reference")
+    for got, wanted in pairs:
+        self_check.require_close(got, wanted)

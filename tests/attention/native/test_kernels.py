@@ -93,7 +93,10 @@ def with_gradients(function, problem, cotangent):
 
 @functools.cache
 def by_the_equation(mixer, seed):
-    problem, blocks, cotangent = random_case(mixer, seed)
+    return in_float64(mixer, *random_case(mixer, seed))
+
+
+def in_float64(mixer, problem, blocks, cotangent):
     times = times_seen(problem, blocks)
 
     def plain(x):
