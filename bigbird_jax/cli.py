@@ -19,6 +19,7 @@ from bigbird_jax.runtime.errors import UserError, suggest
 
 COMMANDS = {
     "bench": "time attention and the model against their peers",
+    "export": "write a run's model for Hugging Face's transformers",
     "grid": "train and score every arm of a study",
     "inspect_data": "assess a corpus before training on it",
     "report": "rebuild a work folder's report",

@@ -9,7 +9,7 @@ import numpy as np
 import tokenizers
 
 from bigbird_jax.config import Architecture, AttentionConfig
-from bigbird_jax.models.pretrained import bart, spiece, t5
+from bigbird_jax.models.pretrained import bart, names, spiece, t5
 from bigbird_jax.models.pretrained.generation import generation_settings
 from bigbird_jax.models.pretrained.storage import Storage, read_json
 from bigbird_jax.models.pretrained.torch_files import Tensor
@@ -69,9 +69,12 @@ class Pretrained:
                 name = next((alias for alias in TIED if alias in self.tensors), name)
             return array_of(self.tensors[name])
 
-        if self.family == "t5":
-            return t5.params(read, self.shape)
-        return bart.params(read, self.shape, self.family)
+        return names.to_params(places_of(self.shape, self.family), read)
+
+
+def places_of(shape: Architecture, family: str) -> names.Places:
+    """Where a checkpoint of this family keeps each of our weights."""
+    return t5.places(shape) if family == "t5" else bart.places(shape, family)
 
 
 def find_pretrained(name: str) -> Pretrained:

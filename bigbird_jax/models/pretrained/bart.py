@@ -1,12 +1,10 @@
 """BART, Pegasus and BigBird-Pegasus, which share their tensors' names but for a few."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-import numpy as np
-
 from bigbird_jax.config import Architecture
-from bigbird_jax.models.transformer import Params
+from bigbird_jax.models.pretrained.names import Place, Places
 from bigbird_jax.runtime.errors import UserError
 
 ACTIVATIONS = {
@@ -64,26 +62,40 @@ def architecture(config: Mapping[str, Any], tensors: Collection[str]) -> Archite
     )
 
 
-def params(read: Callable[[str], np.ndarray], shape: Architecture, family: str) -> Params:
-    """The weights of the softmax model, from a function that reads one tensor by name."""
-    result = {"embedding": read("shared.weight")}
+def config_of(shape: Architecture) -> dict[str, Any]:
+    """The settings of config.json that only these families have."""
+    return {
+        "encoder_attention_heads": shape.num_heads,
+        "decoder_attention_heads": shape.num_heads,
+        "encoder_ffn_dim": shape.mlp_width,
+        "decoder_ffn_dim": shape.mlp_width,
+        "encoder_layers": shape.encoder_layers,
+        "decoder_layers": shape.decoder_layers,
+        "activation_function": next(k for k, x in ACTIVATIONS.items() if x == shape.activation),
+        "use_bias": not shape.bias_free_attention,
+        "max_position_embeddings": shape.max_positions,
+        "scale_embedding": shape.scale_embeddings,
+    }
+
+
+def places(shape: Architecture, family: str) -> Places:
+    """Where each weight of the softmax model is kept."""
+    result = {"embedding": Place("shared.weight")}
     if not shape.tie_embeddings:
-        result["output"] = read("lm_head.weight")
+        result["output"] = Place("lm_head.weight")
     if shape.logit_bias:
-        result["logit_bias"] = read("final_logits_bias")[0]
+        result["logit_bias"] = Place("final_logits_bias", is_row=True)
     # BigBird-Pegasus calls its final norm layernorm_embedding.
     norm = "layer_norm" if family == "pegasus" else "layernorm_embedding"
     own_norm = "embedding_norm" if shape.embedding_norm else "final_norm"
     for side, depth in (("encoder", shape.encoder_layers), ("decoder", shape.decoder_layers)):
-        result[f"{side}/{own_norm}/scale"] = read(f"{side}.{norm}.weight")
-        result[f"{side}/{own_norm}/bias"] = read(f"{side}.{norm}.bias")
+        result[f"{side}/{own_norm}/scale"] = Place(f"{side}.{norm}.weight")
+        result[f"{side}/{own_norm}/bias"] = Place(f"{side}.{norm}.bias")
         if shape.positions == "learned":
-            # BART never uses its first two positions.
-            unused = 2 if family == "bart" else 0
-            result[f"{side}/position_table"] = read(f"{side}.embed_positions.weight")[unused:]
+            name, unused = f"{side}.embed_positions.weight", 2 if family == "bart" else 0
+            result[f"{side}/position_table"] = Place(name, unused_rows=unused)
         for ours, theirs in _layer_names(side, shape, family).items():
-            layers = [read(f"{side}.layers.{i}.{theirs}").T for i in range(depth)]
-            result[f"{side}/layers/{ours}"] = np.stack(layers)
+            result[f"{side}/layers/{ours}"] = Place(f"{side}.layers.{{}}.{theirs}", layers=depth)
     return result
 
 

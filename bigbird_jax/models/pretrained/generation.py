@@ -1,4 +1,4 @@
-"""A checkpoint's own settings for summarizing, in our terms."""
+"""A checkpoint's own settings for summarizing, in our terms, and ours in its terms."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -42,6 +42,35 @@ def decode_config(settings: Mapping[str, Any]) -> DecodeConfig:
         stopping=STOPPING[settings.get("early_stopping", False)],
         force_end="forced_eos_token_id" in settings,
     )
+
+
+def settings_of(decode: DecodeConfig, first_token: int | None, end_id: int) -> dict[str, Any]:
+    """The inverse of `decode_config`. A setting that does not apply is None."""
+    settings = {
+        "num_beams": decode.beams,
+        "min_length": decode.min_length + 1,
+        "max_length": decode.max_length + 1,
+        "no_repeat_ngram_size": decode.no_repeat_ngram,
+        "forced_bos_token_id": first_token,
+        "forced_eos_token_id": end_id if decode.force_end else None,
+    }
+    if decode.beams == 1:
+        # Hugging Face warns of any setting that a greedy search has no use for.
+        return settings
+    stopping = next((k for k, x in STOPPING.items() if x == decode.stopping), "never")
+    return settings | {"length_penalty": decode.length_penalty, "early_stopping": stopping}
+
+
+def not_expressed(decode: DecodeConfig) -> list[str]:
+    """Our settings that `settings_of` can only come near to."""
+    lacking = {
+        "decode.pad_short=False": not decode.pad_short and decode.min_length > 0,
+        "decode.penalty_form=gnmt": (
+            decode.beams > 1 and decode.penalty_form == "gnmt" and decode.length_penalty != 0
+        ),
+        "decode.stopping=exact": decode.beams > 1 and decode.stopping == "exact",
+    }
+    return [name for name, applies in lacking.items() if applies]
 
 
 def not_followed(settings: Mapping[str, Any]) -> list[str]:

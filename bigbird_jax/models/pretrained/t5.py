@@ -1,12 +1,10 @@
 """T5 checkpoints in Hugging Face's format, as a mapping onto the encoder-decoder."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-import numpy as np
-
 from bigbird_jax.config import Architecture
-from bigbird_jax.models.transformer import Params
+from bigbird_jax.models.pretrained.names import Place, Places
 from bigbird_jax.runtime.errors import UserError
 
 FEED_FORWARD = {"relu": ("relu", False), "gated-gelu": ("gelu_tanh", True)}
@@ -46,18 +44,33 @@ def architecture(config: Mapping[str, Any], tensors: Collection[str]) -> Archite
     )
 
 
-def params(read: Callable[[str], np.ndarray], shape: Architecture) -> Params:
-    """The weights of the softmax model, from a function that reads one tensor by name."""
-    result = {"embedding": read("shared.weight")}
+def config_of(shape: Architecture) -> dict[str, Any]:
+    """The settings of config.json that only T5 has, as near to the shape as they can be."""
+    return {
+        "num_heads": shape.num_heads,
+        "d_kv": shape.head_dim,
+        "d_ff": shape.mlp_width,
+        "num_layers": shape.encoder_layers,
+        "num_decoder_layers": shape.decoder_layers,
+        "feed_forward_proj": "gated-gelu" if shape.gated_mlp else "relu",
+        "layer_norm_epsilon": shape.norm_epsilon,
+        "relative_attention_num_buckets": shape.relative_buckets,
+        "relative_attention_max_distance": shape.relative_distance,
+    }
+
+
+def places(shape: Architecture) -> Places:
+    """Where each weight of the softmax model is kept."""
+    result = {"embedding": Place("shared.weight")}
     if not shape.tie_embeddings:
-        result["output"] = read("lm_head.weight")
+        result["output"] = Place("lm_head.weight")
     for side, depth in (("encoder", shape.encoder_layers), ("decoder", shape.decoder_layers)):
         table = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-        result[f"{side}/positions/table"] = read(table)
-        result[f"{side}/final_norm/scale"] = read(f"{side}.final_layer_norm.weight")
+        result[f"{side}/positions/table"] = Place(table)
+        result[f"{side}/final_norm/scale"] = Place(f"{side}.final_layer_norm.weight")
         for ours, theirs in _layer_names(side, shape.gated_mlp).items():
-            layers = [read(f"{side}.block.{i}.layer.{theirs}.weight").T for i in range(depth)]
-            result[f"{side}/layers/{ours}"] = np.stack(layers)
+            name = f"{side}.block.{{}}.layer.{theirs}.weight"
+            result[f"{side}/layers/{ours}"] = Place(name, layers=depth)
     return result
 
 
