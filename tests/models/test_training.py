@@ -7,8 +7,9 @@ import optax
 import pytest
 
 from bigbird_jax.config import DecodeConfig, TrainConfig
+from bigbird_jax.models.spec import cross_entropy
 from bigbird_jax.training.optimizer import learning_rate, make_optimizer
-from bigbird_jax.training.step import initial_state, summed_loss, train_step
+from bigbird_jax.training.step import initial_state, train_step
 from tests.models.cases import (
     END,
     SIX_ARMS,
@@ -84,7 +85,8 @@ def test_the_loss_is_smoothed_cross_entropy_over_real_tokens(smoothing):
     logits = np.random.default_rng(0).normal(size=(2, 20, 24)).astype(np.float32)
     labels = optax.smooth_labels(jax.nn.one_hot(batch.target_BxT, 24), smoothing)
     wanted = optax.softmax_cross_entropy(logits, labels)[batch.target_mask_BxT].sum()
-    np.testing.assert_allclose(summed_loss(logits, batch, smoothing), wanted, rtol=1e-5)
+    got = cross_entropy(logits, batch.target_BxT, batch.target_mask_BxT, smoothing)
+    np.testing.assert_allclose(got, wanted, rtol=1e-5)
 
 
 def test_noam_is_the_papers_schedule():

@@ -1,12 +1,11 @@
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bigbird_jax.models.conversion import convert, stretch_positions
+from bigbird_jax.models.conversion import adapt, stretch_positions
 from bigbird_jax.models.layers import Dropout
 from bigbird_jax.models.positions import sinusoids
 from tests.models.cases import (
@@ -115,8 +114,8 @@ def test_dropout_keeps_the_mean_and_never_repeats_a_mask():
 
 
 def converted(spec, params, batch):
-    tokens = (batch.source_BxS, batch.source_mask_BxS, batch.previous_BxT, batch.target_mask_BxT)
-    return jax.jit(functools.partial(convert, spec))(params, *tokens)
+    pretrained = make_spec(shape=spec.shape)
+    return jax.jit(lambda *x: spec.init() | adapt(pretrained, spec, *x))(params, batch)
 
 
 def test_softmax_arms_keep_every_pretrained_weight():

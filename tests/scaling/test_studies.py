@@ -5,9 +5,8 @@ import json
 
 import pytest
 
-from bigbird_jax.config import arm_config, build_config, find_config, load_config
+from bigbird_jax.config import arm_config, build_config, find_config, load_config, plugins
 from bigbird_jax.config.arms import SELECTOR_ARMS
-from bigbird_jax.study.plan import check_attention
 from tests.scaling.cases import ended, start, two_places
 from tests.study.cases import write_corpus
 from tests.study.test_refusals import assert_refused, command  # noqa: F401
@@ -42,7 +41,7 @@ def test_a_selector_is_an_arm_unless_the_name_is_a_users_own():
         config = arm_config(study, arm)
         wanted = ("aft", "dense") if arm == "table" else ("softmax", arm)
         assert (config.attention.mixer, config.attention.graph) == wanted
-        check_attention(arm, config)
+        assert arm == "table" or callable(plugins.configured(config.attention, "graph"))
     study = build_config({"arms": ("none", "pooled"), "sweep.attention.num_extra": (1,)})
     assert study.arms == ("none", "pooled@attention.num_extra=1")
 

@@ -14,8 +14,10 @@ from bigbird_jax.config import build_config
 from bigbird_jax.decoding.search import search
 from bigbird_jax.models.pretrained.spiece import from_spiece
 from bigbird_jax.runtime.errors import UserError
-from bigbird_jax.systems import predictor
+from bigbird_jax.systems import generating
+from bigbird_jax.systems.base import Summary
 from bigbird_jax.systems.summarizer import SummarizerWarning
+from bigbird_jax.systems.transformer import EncoderDecoder
 from bigbird_jax.text.tokenizer import Tokenizer
 from experiments import summarize
 from tests.study.cases import ROOT, json_lines, records, small_tokenizer, write_corpus
@@ -80,7 +82,7 @@ def test_a_short_text_is_not_held_to_the_minimum_length_unless_asked(model, tmp_
         # A model that would end at once, whatever it reads.
         end = jax.nn.one_hot(small_tokenizer().end_id, 290)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(predictor, "search", lambda step, *x: search(ending(step, end), *x))
+            patch.setattr(generating, "search", lambda step, *x: search(ending(step, end), *x))
             return [summarizer.summarize(text).output_tokens for text in ("Cells.", TEXT * 3)]
 
     def ending(step, end):
@@ -95,7 +97,9 @@ def test_a_short_text_is_not_held_to_the_minimum_length_unless_asked(model, tmp_
 @pytest.mark.parametrize(("tokens", "wanted"), [(6, "Cells grow."), (5, "Cells grow. They")])
 def test_only_a_summary_that_the_limit_cut_loses_its_last_words(model, monkeypatch, tokens, wanted):
     details = {"article_tokens": 9, "input_tokens": 9, "output_tokens": tokens, "encode_seconds": 0}
-    monkeypatch.setattr(predictor.Predictor, "summarize", lambda *_: ("Cells grow. They", details))
+    monkeypatch.setattr(
+        EncoderDecoder, "summarize", lambda *_: Summary("Cells grow. They", details)
+    )
     monkeypatch.setattr(Tokenizer, "unspelled_share", lambda *_: 0.5)
     with pytest.warns(SummarizerWarning) as caught:
         assert bigbird_jax.Summarizer(model).summarize(TEXT).text == wanted
