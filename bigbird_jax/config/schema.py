@@ -27,7 +27,9 @@ class DataConfig:
         fingerprint="training documents",
         is_path=True,
     )
-    max_input_length: int = setting(2048, "Tokens read of each article.", at_least=8)
+    max_input_length: int = setting(
+        2048, "Tokens read of each article. With no first stage, XLNet reads them all.", at_least=8
+    )
     max_target_length: int = setting(192, "Tokens of each summary in the loss.", at_least=2)
     num_buckets: int = setting(
         4, "Input lengths to compile for: the maximum, its half, and so on.", at_least=1

@@ -42,7 +42,7 @@ class Corpus:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.splits: dict[str, Sequence[Document]] = {
-            split: cache.StoredList(path, split, _decode) for split in SPLITS
+            split: cache.StoredList(path, split, from_row) for split in SPLITS
         }
         facts = cache.StoredList(path, "facts", json.loads)[0]
         self.notes: list[str] = facts["notes"]
@@ -91,12 +91,13 @@ def hashed_split(document: Document, config: DataConfig) -> str:
     return "test" if draw < share else "validation" if draw < 2 * share else "train"
 
 
-def stored(document: Document) -> bytes:
+def to_row(document: Document) -> bytes:
     """The document's row in a cache entry."""
     return json.dumps(document, ensure_ascii=False).encode()
 
 
-def _decode(row: bytes) -> Document:
+def from_row(row: bytes) -> Document:
+    """The reverse of `to_row`."""
     id_, article, summary, title, other_summaries = json.loads(row)
     return Document(id_, article, summary, title, tuple(other_summaries))
 
@@ -121,7 +122,7 @@ def _rows(source: Source, config: DataConfig) -> Iterator[tuple[str, bytes]]:
             if split == "train":
                 train.update(_encode(item))
                 yield "train keys", article_key(words(item.article))
-            yield split, stored(item)
+            yield split, to_row(item)
         notes += skips.notes(name)
     sizes = ", ".join(f"{counts[split]:,} {split}" for split in SPLITS)
     how = ", split by a seeded hash" if "all" in source.splits else ""

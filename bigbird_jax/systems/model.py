@@ -304,7 +304,9 @@ class ModelSystem(System):
         return text, len(self.card.tokenizer.encode(text))
 
     def _ranked(self, corpus: Corpus) -> Corpus:
-        return ranked_corpus(corpus, ranking_of(self.config), self.context.seed)
+        train, size = self.config.train, len(corpus.splits["train"])
+        used = min(train.documents or size, size) if train.steps else 0
+        return ranked_corpus(corpus, ranking_of(self.config), self.context.seed, used)
 
     def _new_card(self, corpus: Corpus) -> ModelCard:
         """The start's shape and tokenizer, or the config's shape and a learned tokenizer."""

@@ -10,6 +10,7 @@ from jax import Array
 
 from bigbird_jax.config import Architecture, RunConfig
 from bigbird_jax.data.batches import padded
+from bigbird_jax.data.corpus import Corpus
 from bigbird_jax.data.tokens import Example
 from bigbird_jax.models import xlnet
 from bigbird_jax.models.pretrained import Pretrained, encoders
@@ -52,6 +53,15 @@ class XLNet(ModelSystem):
     @staticmethod
     def spec_for(shape: Architecture, config: RunConfig, seed: int) -> XLNetSpec:
         return XLNetSpec(shape, config.xlnet, seed, config.model.precision)
+
+    def prepare(self, corpus: Corpus) -> list[str]:
+        notes = super().prepare(corpus)
+        if self._limit() is None:
+            notes.append(
+                "XLNet reads the whole of each article, whatever data.max_input_length is. Only "
+                "after a first stage, such as extract.method=tfidf, is its input cut."
+            )
+        return notes
 
     def batch(self, examples: list[Example], draws: list[int], pad_fully: bool) -> Permuted:
         """A segment from anywhere in each article, and a random order of its targets."""

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bigbird_jax.config import Architecture
+from bigbird_jax.config import Architecture, TrainConfig
 from bigbird_jax.config.schema import BertSumConfig
 from bigbird_jax.models import bertsum
 from bigbird_jax.models.bertsum import BertSumSpec, Sentences
@@ -14,6 +14,7 @@ from bigbird_jax.models.layers import NO_DROPOUT
 from bigbird_jax.models.pretrained.encoders import find_encoder
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.systems.windows import pack
+from bigbird_jax.training.step import initial_state, train_step
 from tests.models.peers import peer
 from tests.rivals.cases import random_params, save_peer, shaped, tokens
 from tests.study.cases import small_tokenizer
@@ -66,6 +67,17 @@ def test_vectors_are_each_windows_own_and_a_frozen_head_learns_as_a_thawed_one()
     assert all(
         thawed[x].any() for x in ("bert/segment_table", "head/of_sums/layers/mlp/out/kernel")
     )
+
+
+def test_a_frozen_encoder_adds_nothing_to_a_training_step():
+    def flops(freeze, encoder_mlp_width):
+        shape = dataclasses.replace(SPEC.shape, mlp_width=encoder_mlp_width)
+        spec = BertSumSpec(shape, dataclasses.replace(SMALL_HEAD, freeze=freeze), 64)
+        state = jax.eval_shape(lambda x: initial_state(TrainConfig(), x), spec.shapes)
+        step = jax.jit(lambda state, batch: train_step(spec, TrainConfig(), state, batch))
+        return step.lower(state, spec.largest_batch()).cost_analysis()["flops"]
+
+    assert flops(True, 12) == flops(True, 1200) < flops(False, 1200) / 10
 
 
 def test_the_heads_have_the_sizes_of_their_descriptions():

@@ -8,26 +8,31 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bigbird_jax.config import DataConfig, arm_config, build_config
+from bigbird_jax.config.systems import system_class
+from bigbird_jax.data import first_stage, tokens
 from bigbird_jax.data.corpus import load_corpus
 from bigbird_jax.data.documents import Document
-from bigbird_jax.data.first_stage import staged, staged_corpus
+from bigbird_jax.data.first_stage import ranked_corpus
 from bigbird_jax.metrics.rouge import rouge
 from bigbird_jax.runtime.errors import UserError
+from bigbird_jax.systems.base import RunContext
 from bigbird_jax.text import ranking
 from bigbird_jax.text.oracle import bigram_recall, greedy_oracle
 from bigbird_jax.text.sentences import candidates, split_paragraphs
-from tests.study.cases import WORDS, json_lines, records
+from tests.study.cases import WORDS, json_lines, records, small_tokenizer
 
 METHODS = ("identity", "tfidf", "textrank", "sumbasic", "oracle", "random")
 STUDY = build_config({"extract.sentences": 2})
 PASSAGES = st.lists(
     st.lists(st.sampled_from(WORDS), max_size=7).map(" ".join), min_size=1, max_size=8
 )
+LINES = "\n".join(f"Paragraph {number} ends here." for number in range(9))
 TEXTS = st.lists(st.sampled_from([*WORDS, ". ", "\n", ".\n", "细胞", "3"]), max_size=50)
 
 
-def config(arm, method):
-    return arm_config(STUDY, f"{arm}@extract.method={method}")
+def system(arm, method):
+    config = arm_config(STUDY, f"{arm}@extract.method={method}")
+    return system_class(config)(RunContext(config))
 
 
 def test_tfidf_weighs_the_titles_rare_words_most():
@@ -92,15 +97,15 @@ def test_a_heading_stays_with_its_paragraph_and_one_long_line_is_cut_up():
 @given(TEXTS.map(" ".join).filter(str.strip), st.sampled_from(METHODS))
 def test_a_first_stage_loses_no_word_and_only_the_oracle_reads_the_reference(article, method):
     one, other = (Document("", article, x, "Light") for x in ("cells grow", "genes divide"))
-    ranked = staged(one, config("bayes", method), 0)
-    assert sorted(ranked.article.split()) == sorted(article.split())
-    chosen = staged(one, config("textrank", method), 0).article
+    model, rule = system("bayes", method), system("textrank", method)
+    ranked, chosen = model.first_stage(one).article, rule.first_stage(one).article
+    assert sorted(ranked.split()) == sorted(article.split())
     assert len(chosen.splitlines()) <= 2
     assert set(chosen.splitlines()) <= set(candidates(article))
-    assert staged(one, config("lead", method), 0) == one
+    assert system("lead", method).first_stage(one) == one
     if method != "oracle":
-        assert staged(other, config("bayes", method), 0).article == ranked.article
-        assert staged(other, config("textrank", method), 0).article == chosen
+        assert model.first_stage(other).article == ranked
+        assert rule.first_stage(other).article == chosen
 
 
 def corpus_of(folder, rows, **fields):
@@ -112,10 +117,38 @@ def corpus_of(folder, rows, **fields):
 def test_a_model_trains_on_paragraphs_ranked_against_the_title(tmp_path):
     row = {"article": "Cells grow.\nGenes divide.", "abstract": "Cells grow.", "Title": "On genes"}
     corpus = corpus_of(tmp_path / "a", [row])
-    ranked = {x: staged_corpus(corpus, config("bayes", x), 0) for x in ("tfidf", "oracle")}
+    ranked = {x: ranked_corpus(corpus, x, 0, 1) for x in ("tfidf", "oracle")}
     assert ranked["tfidf"].splits["train"][0].article == "Genes divide.\nCells grow."
     assert ranked["oracle"].splits["train"][0].article == row["article"]
     assert len({x.train_digest for x in (corpus, *ranked.values())}) == 3
+
+
+def test_a_document_is_ranked_alike_from_the_cache_or_as_it_is_read(tmp_path):
+    corpus = corpus_of(tmp_path / "a", [{"article": LINES, "abstract": "Cells."}] * 3)
+    wanted = [first_stage.ranked(x, "random", 1) for x in corpus.splits["train"]]
+    assert wanted != list(corpus.splits["train"])
+    assert list(ranked_corpus(corpus, "random", 1, 2).splits["train"]) == wanted
+
+
+@pytest.mark.parametrize("arm", ["bayes", "td", "xlnet", "bertsum"])
+def test_only_the_documents_that_are_learned_from_are_ranked_or_tokenized(
+    tmp_path, monkeypatch, arm
+):
+    def recording(function):
+        def record(given, *rest, **options):
+            touched.update(x.id for x in ([given] if isinstance(given, Document) else given))
+            return function(given, *rest, **options)
+
+        return record
+
+    touched, corpus = set(), corpus_of(tmp_path / "a", records(5))
+    monkeypatch.setattr(first_stage, "ranked", recording(first_stage.ranked))
+    monkeypatch.setattr(tokens, "tokenize", recording(tokens.tokenize))
+    monkeypatch.setattr(tokens, "learned_tokenizer", lambda *_: small_tokenizer())
+    model = system(f"{arm}@model.init=@train.documents=2", "tfidf")
+    model.prepare(corpus)
+    assert touched == {x.id for x in corpus.splits["train"][:2]}
+    assert len(model.examples(corpus)) == 2
 
 
 def test_titles_leave_the_fingerprint_of_earlier_runs_as_it_was(tmp_path):

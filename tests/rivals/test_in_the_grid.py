@@ -20,6 +20,7 @@ from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.study import processes, worker
 from bigbird_jax.study.dry_run import dry_run
 from bigbird_jax.study.run_folder import RunFolder
+from bigbird_jax.systems.starts import find_start
 from bigbird_jax.text.sentences import candidates, whole_sentences
 from bigbird_jax.training.optimizer import learning_rate
 from tests.models.peers import peer
@@ -187,13 +188,13 @@ def test_bigbird_against_xlnet_runs_on_stand_ins(tmp_path):
     [
         ("tdmca@dmca.layers=LXL", "Give a letter for each layer"),
         ("tdmca@dmca.experts=1", "is below dmca.experts_used"),
-        ("td@model.init=google-t5/t5-small", "start from scratch"),
+        ("td@model.init=google-t5/t5-small", "from scratch or from a run"),
         ("bertsum@attention.graph=bayes", "has its own attention"),
     ],
 )
 def test_settings_that_a_rival_cannot_follow_are_refused(arm, message):
     with pytest.raises(UserError, match=message):
-        build_config({"arms": (arm,)})
+        find_start(arm_config(build_config({"arms": (arm,)}), arm), arm, 0)
 
 
 def test_flags_reach_the_2017_config_and_an_arm_that_overrules_one_is_named():

@@ -1,26 +1,27 @@
 import jax
 import numpy as np
 import pytest
-from bigbird_jax.systems.predictor import ModelCard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bigbird_jax import Summarizer
-from bigbird_jax.config import TrainConfig, build_config
+from bigbird_jax.config import DataConfig, TrainConfig, build_config
 from bigbird_jax.config.arms import arm_config
 from bigbird_jax.config.schema import XLNetConfig
+from bigbird_jax.data.corpus import load_corpus
 from bigbird_jax.data.tokens import Example
 from bigbird_jax.models import xlnet
 from bigbird_jax.models.pretrained.encoders import find_encoder
 from bigbird_jax.models.xlnet import XLNetSpec
 from bigbird_jax.runtime.errors import UserError
-from bigbird_jax.runtime.timing import Clock
+from bigbird_jax.systems.base import RunContext
+from bigbird_jax.systems.card import ModelCard
 from bigbird_jax.systems.xlnet import XLNet, nearest_to_centres
 from bigbird_jax.text.sentences import candidates
 from bigbird_jax.training.step import initial_state, train_step
 from tests.models.peers import peer
 from tests.rivals.cases import random_params, save_peer, shaped, tokens
-from tests.study.cases import records, small_tokenizer
+from tests.study.cases import records, small_tokenizer, write_corpus
 
 SPEC = XLNetSpec(shaped(**xlnet.FORM), XLNetConfig(segment=9, memory=4))
 PARAMS = random_params(SPEC)
@@ -90,7 +91,9 @@ def test_both_streams_and_the_memory_match_transformers(tmp_path, kept):
 def rival(**settings):
     values = {"model.init": "", "xlnet.segment": 12, "xlnet.memory": 5, **settings}
     card = ModelCard(shaped(**xlnet.FORM, vocab_size=290), small_tokenizer(), "", None)
-    return XLNet(card, arm_config(build_config(values), "xlnet"), 0, Clock())
+    system = XLNet(RunContext(arm_config(build_config(values), "xlnet")))
+    system.set_card(card)
+    return system
 
 
 @given(st.integers(1, 40), st.integers(0, 10**6))
@@ -120,6 +123,24 @@ def test_the_whole_article_is_read_and_the_memory_carries_its_start_on():
     change = abs(model.encode(reading) - model.encode(reading._replace(inputs=(other, owner))))
     assert change[owner[24]].max() > 0
     assert change[-1].max() == 0
+
+
+@pytest.mark.parametrize("method", ["identity", "tfidf"])
+def test_it_records_the_tokens_that_it_read_and_says_if_the_limit_does_not_hold(tmp_path, method):
+    model, seen = rival(**{"data.max_input_length": 20, "extract.method": method}), []
+    corpus = load_corpus(DataConfig(str(write_corpus(tmp_path / "corpus"))), tmp_path / "cache")
+    is_noted = any("data.max_input_length" in note for note in model.prepare(corpus))
+
+    def segment(params, ids, mask, memory):
+        seen.append(mask.sum())
+        return np.zeros((*ids.shape, model.card.shape.width)), memory
+
+    model.params, model._segment = {}, segment
+    details = model.summarize(records(1)[0]["article"]).details
+    assert details["input_tokens"] == sum(seen)
+    assert (is_noted, sum(seen)) == (
+        (True, details["article_tokens"]) if method == "identity" else (False, 20)
+    )
 
 
 def test_a_step_accumulates_with_no_memory():
