@@ -58,6 +58,8 @@ class _Contest:
         self._settings, self._pretrained = settings, find_pretrained(settings.model)
         if self._pretrained.family != "t5":
             raise UserError(f"The peers are set up for T5, which {settings.model} is not.")
+        # The peers read the files that we did, since they know nothing of NAME@REVISION.
+        self._folder = str(self._pretrained.storage.need("config.json").parent)
         self._params: Params = jax.device_put(self._pretrained.params())
         self._full = self._system("full")
         self._batch: Batch = subject.paper(self._full)
@@ -96,7 +98,7 @@ class _Contest:
             for key in ["loss", "gradient_norm"] if s.precision == "float32" else ["loss"]:
                 check_close(f"huggingface's {key}", float(theirs[key]), ours[key], s.precision)
 
-        arguments = s.model, s.precision, self._full.config.train, self._batch
+        arguments = self._folder, s.precision, self._full.config.train, self._batch
         race.add_peer("huggingface", lambda: _peers().training_step(*arguments), check)
         return race
 
@@ -130,7 +132,7 @@ class _Contest:
     def _peer_summarizer(self, name: str, decode: DecodeConfig) -> Entry:
         if name not in self._loaded:
             kind = getattr(_peers(), SUMMARIZERS[name])
-            self._loaded[name] = kind(self._settings.model, self._settings.precision)
+            self._loaded[name] = kind(self._folder, self._settings.precision)
         return self._loaded[name].summarizer(self._source, decode)
 
     def _check_summary(self, name: str, beams: int, ours: list[int], theirs: list[int]) -> None:
