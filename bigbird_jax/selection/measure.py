@@ -15,7 +15,7 @@ from bigbird_jax.attention import BayesSelector
 from bigbird_jax.attention.api import find_selector
 from bigbird_jax.attention.graph import listed
 from bigbird_jax.attention.selectors.bayes import share_out
-from bigbird_jax.config import AttentionConfig, RunConfig
+from bigbird_jax.config import AttentionConfig, RunConfig, plugins
 from bigbird_jax.config.arms import parse_arm, with_changes
 from bigbird_jax.data.batches import Batch
 from bigbird_jax.models.layers import block_pattern
@@ -54,6 +54,7 @@ def parse_selectors(names: Sequence[str], base: AttentionConfig) -> dict[str, At
         attention = dataclasses.replace(base, graph=graph, graph_options=options)
         changes = {_path(setting.removeprefix("attention.")): x for setting, x in points.items()}
         found[name] = with_changes(RunConfig(attention=attention), changes).attention
+        plugins.configured(found[name], "graph")
     return found
 
 

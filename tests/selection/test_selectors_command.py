@@ -128,8 +128,8 @@ def test_a_ratios_interval_holds_the_truth_about_as_often_as_it_claims():
     ("more", "message"),
     [
         (["--selectors", "poled"], "Did you mean pooled"),
-        (["--selectors", "bayes@num_extra=9"], "after an @"),
-        (["--selectors", "bayes@rounds=0"], "at least 1"),
+        (["--selectors", "bayes@num_extra=9"], "no option 'num_extra'"),
+        (["--selectors", "bayes@rounds=0"], "rounds must be positive"),
         (["--documents", "0"], "at least 1"),
         (["--block-size", "32"], "nothing to pick"),
         (["--head", "2"], "below 2"),

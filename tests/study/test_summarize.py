@@ -145,7 +145,7 @@ def test_a_fine_tuned_run_needs_neither_its_checkpoint_nor_its_corpus(model, tmp
     wanted = json.loads((folder / "predictions.jsonl").read_text().splitlines()[0])
     article = next(row["article"] for row in records(4, "test") if row["id"] == wanted["id"])
     assert bigbird_jax.Summarizer(folder).summarize(article).text == wanted["prediction"]
-    with pytest.raises(UserError, match="trained with AFT"):
+    with pytest.raises(UserError, match="trained with the mixer aft"):
         bigbird_jax.Summarizer(folder, "full")
 
 
