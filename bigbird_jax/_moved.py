@@ -24,6 +24,7 @@ MOVED = {
     "interrupts": "runtime.interrupts",
     "monitor": "runtime.monitor",
     "panels": "attention.panels",
+    "report.metrics": "report.keeping",
     "steal": "runtime.steal",
     "summarizer": "systems.summarizer",
     "systems.lead": "systems.extractive",

@@ -21,4 +21,6 @@ def get_config() -> ConfigDict:
         "num_extra": (1, 6),
         "acquisition": ("ei", "thompson", "mean"),
     }
+    # Each point is compared with BigBird at the study's own values.
+    config.report.update(baseline="bigbird", comparisons=())
     return config

@@ -17,4 +17,10 @@ def get_config() -> ConfigDict:
     config.data.update(source="aclsum", max_input_length=2048)
     config.train.update(steps=20, warmup_steps=3, learning_rate=1e-3)
     config.eval.update(split="test", num_examples=32)
+    # Do chosen blocks beat random ones, can AFT replace softmax, and what does sparsity cost?
+    config.report.comparisons = (
+        *("bayes vs bigbird", "aft_bayes vs aft_sparse"),
+        *("aft vs full", "aft_sparse vs bigbird"),
+        "bigbird vs full",
+    )
     return config

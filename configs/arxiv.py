@@ -11,7 +11,7 @@ says how to spread it.
 
 from ml_collections import ConfigDict
 
-from bigbird_jax.config import default_config
+from bigbird_jax.config import default_config, shipped_config
 
 
 def get_config() -> ConfigDict:
@@ -41,4 +41,5 @@ def get_config() -> ConfigDict:
         beams=5, min_length=0, max_length=256, length_penalty=0.8, no_repeat_ngram=0
     )
     config.eval.num_examples = 0
+    config.report = shipped_config("aft_bayes").report
     return config

@@ -26,4 +26,5 @@ def get_config() -> ConfigDict:
     config.eval.update(split="validation", num_examples=110)
     config.overrides.bigbird_hf = {"model": {"init": "google/bigbird-pegasus-large-arxiv"}}
     config.overrides.xlnet = {"model": {"init": "xlnet/xlnet-base-cased"}}
+    config.report.comparisons = ("bigbird_hf vs xlnet", "bigbird_hf vs lead")
     return config

@@ -7,7 +7,7 @@ docs/results.md describes the corpus, how the settings were chosen, and what cam
 
 from ml_collections import ConfigDict
 
-from bigbird_jax.config import default_config
+from bigbird_jax.config import default_config, shipped_config
 
 AFT_RATE: dict[str, object] = {"learning_rate": 1e-3}
 CONTROLS: dict[str, dict[str, dict[str, object]]] = {
@@ -47,4 +47,6 @@ def get_config() -> ConfigDict:
             "train": {"documents": 300, "steps": 600, "learning_rate": 1e-4, "checkpoint_every": 0},
         }
     config.arms = (*config.arms, *CONTROLS, *RULES, *BERTSUMS)
+    config.report = shipped_config("aft_bayes").report
+    config.report.comparisons += ("bigbird vs none", "bayes vs pooled")
     return config

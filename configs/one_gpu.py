@@ -8,7 +8,7 @@ Its settings are not tuned, and it has not been run on a GPU. With a corpus larg
 
 from ml_collections import ConfigDict
 
-from bigbird_jax.config import default_config
+from bigbird_jax.config import default_config, shipped_config
 
 
 def get_config() -> ConfigDict:
@@ -33,4 +33,5 @@ def get_config() -> ConfigDict:
     )
     config.decode.update(beams=4, min_length=100, max_length=256)
     config.eval.num_examples = 0
+    config.report = shipped_config("aft_bayes").report
     return config

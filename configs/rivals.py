@@ -54,4 +54,6 @@ def get_config() -> ConfigDict:
         *("bertsum", "bertsum_dual", "bertsum_conv"),
         *("lead", "textrank", "sumbasic", "random_sentences", "oracle_sentences"),
     )
+    # Each rival is compared with BigBird.
+    config.report.baseline = "bigbird"
     return config

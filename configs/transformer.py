@@ -45,4 +45,5 @@ def get_config() -> ConfigDict:
         eval_examples=32,
     )
     config.decode.update(beams=4, length_penalty=0.6)
+    config.report.comparisons = ("transformer vs lead",)
     return config

@@ -1,4 +1,4 @@
-"""Trains each arm of a study, summarizes held-out papers, and prints ROUGE and wall-clock results.
+"""Trains each arm of a study, summarizes held-out papers, and prints the arms' ranking.
 
     python -m experiments.grid --config configs/aft_bayes.py
     python -m experiments.grid --config smoke --config.arms=bayes,bigbird --config.seeds=0,1,2
@@ -50,7 +50,6 @@ def main(argv: Sequence[str]) -> int:
     # Imported late, so that --help and a mistyped field need not wait for JAX.
     import jax
 
-    from bigbird_jax.report.table import format_results
     from bigbird_jax.runtime.hosts import find_hosts
     from bigbird_jax.study.grid import prepare_grid, run_grid
     from bigbird_jax.study.multihost import run_grid_on_hosts
@@ -80,24 +79,30 @@ def main(argv: Sequence[str]) -> int:
         asked = [run for run in results["runs"] if (run["arm"], run["seed"]) in pairs]
         finished = all(run["status"] == "finished" for run in asked)
     if results is not None:
-        print(format_results(results))
         print(
             f"Summaries are in {workdir}/ARM/seed_N/predictions.jsonl, and figures in results.json."
         )
         print(f"Curves: tensorboard --logdir {workdir / 'tensorboard'}", flush=True)
-        if not arguments.no_report:
-            _report(workdir)
+        _report(workdir.expanduser(), writes_page=not arguments.no_report)
     return int(not finished)
 
 
-def _report(workdir: Path) -> None:
-    from bigbird_jax.report.build import write_report
+def _report(workdir: Path, writes_page: bool) -> None:
+    from bigbird_jax.report.ranking import terminal_text
+    from bigbird_jax.report.study import Study
 
+    text = ""
     try:
-        print(f"Report: {write_report(workdir)}")
+        text = terminal_text(Study([workdir]))
+        if writes_page:
+            # Imported late: Matplotlib is slow to load.
+            from bigbird_jax.report.build import write_report
+
+            print(f"Report: {write_report(workdir)}")
     except (UserError, OSError) as error:
         # The runs themselves are sound, and the exit status speaks of them.
         print(f"Warning: there is no report. {error}", file=sys.stderr)
+    print(f"\n{text}")
 
 
 def _listing(study: StudyConfig, processes: int, task: int | None) -> str:

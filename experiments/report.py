@@ -1,6 +1,7 @@
-"""Rebuilds a work folder's report.html, and the tables and figures in its report/ folder.
+"""Ranks the arms of work folders, and writes report.html and the tables and figures in report/.
 
-    python -m experiments.report runs/aft_bayes
+    python -m experiments.report runs/aft_bayes --baseline full
+    python -m experiments.report runs/aft_bayes runs/mine --output runs/both
     python -m experiments.report runs/aft_bayes --formats pdf,png --output paper/
     python -m experiments.report runs/aft_bayes --keep-metrics results/aft_bayes
 
@@ -8,8 +9,6 @@ The runs may be unfinished. It needs no checkpoints, no data and no accelerator.
 """
 
 import argparse
-import json
-import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,13 +16,16 @@ from bigbird_jax import cli
 
 
 def main(argv: Sequence[str]) -> int:
-    """Writes the report, and prints its answers."""
+    """Writes the report, and prints its ranked table."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("workdir", type=Path, help="the work folder of a grid")
+    parser.add_argument("workdir", type=Path, nargs="+", help="the work folders of grids")
+    parser.add_argument(
+        "--baseline", default="", metavar="ARM", help="what the other arms are compared with"
+    )
     place = parser.add_mutually_exclusive_group()
-    place.add_argument("--output", type=Path, help="where to write (default: the work folder)")
+    place.add_argument("--output", type=Path, help="where to write (default: the first folder)")
     parser.add_argument(
         "--formats", default="pdf", help="of the figures' files: pdf (default), png, svg, or a list"
     )
@@ -36,23 +38,20 @@ def main(argv: Sequence[str]) -> int:
     arguments = parser.parse_args(argv)
 
     # Imported late, so that --help need not wait for SciPy and Matplotlib.
-    from bigbird_jax.report.build import FOLDER, RECORD, write_report
-    from bigbird_jax.report.metrics import keep_metrics
+    from bigbird_jax.report.build import FOLDER, write_report
+    from bigbird_jax.report.keeping import keep_metrics
+    from bigbird_jax.report.ranking import terminal_text
+    from bigbird_jax.report.study import Study
 
+    workdirs = [path.expanduser() for path in arguments.workdir]
     if arguments.keep_metrics:
-        kept = keep_metrics(arguments.workdir, arguments.keep_metrics)
+        kept = [run for path in workdirs for run in keep_metrics(path, arguments.keep_metrics)]
         print(f"Kept in {arguments.keep_metrics}: {', '.join(kept) or 'no run has finished'}.")
         return 0
     formats = [kind.strip().lower() for kind in arguments.formats.split(",") if kind.strip()]
-    page = write_report(arguments.workdir, arguments.output, formats)
-    record = json.loads((page.parent / FOLDER / RECORD).read_bytes())
-    lines = []
-    for sample in record["samples"]:
-        lines.append(f"On {sample['split']} papers ({sample['papers']}):")
-        lines += [f"  {answer['question']} {answer['short']}" for answer in sample["answers"]]
-    for line in [*(lines or ["No run has finished."]), *record["caveats"]]:
-        print(textwrap.fill(line, 100, subsequent_indent="    "))
+    page = write_report(workdirs, arguments.output, formats, arguments.baseline)
     print(f"The report is {page}, and its tables and figures are in {page.parent / FOLDER}/.")
+    print(f"\n{terminal_text(Study(workdirs, arguments.baseline))}")
     return 0
 
 

@@ -1,129 +1,154 @@
-"""What a reader must know before comparing the report's rows."""
+"""What a reader must know before comparing the rows, worded once for the page and the terminal."""
 
-import collections
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TypeVar
 
-from bigbird_jax.report.arms import Arm, grouped, material
-from bigbird_jax.report.runs import Run
-from bigbird_jax.report.speed import Timing, has_mixed_kernels
-from bigbird_jax.report.trial import Trial
-from bigbird_jax.report.wording import (
-    FROZEN_NOTE,
-    busy_note,
-    limit_note,
-    listed,
-    other_documents_note,
-    overlap_note,
-    versions_note,
-)
+from bigbird_jax.report.arms import departures, find_arm, grouped, material
+from bigbird_jax.report.sample import FACTORS, Sample, factor_contrasts
+from bigbird_jax.report.speed import Timing
+from bigbird_jax.report.study import Study
+from bigbird_jax.report.wording import counted, listed, one_line
 from bigbird_jax.study.reuse import text_version
 
+T = TypeVar("T")
+FEW_PAPERS, FEW_SEEDS = 100, 3
+# Settings that change a summary's time whatever its attention, and what their values are called.
+TIMED_SETTINGS = {
+    "decode.precision": "precisions",
+    "model.precision": "precisions",
+    "decode.batch_size": "batch sizes",
+}
 
-def caveats(runs: Sequence[Run], trials: Mapping[Trial, Sequence[Timing]]) -> list[str]:
+
+def caveats(study: Study) -> list[str]:
     """A paragraph for each way in which the runs are unfinished or unlike."""
-    notes = []
-    for status, group in grouped(runs, lambda run: run.status).items():
+    notes = list(_of_runs(study))
+    for sample in study.samples:
+        notes += [*_of_plan(sample, study), *_of_scores(sample), *_of_times(sample)]
+    return list(dict.fromkeys(map(one_line, [*notes, *_of_software(study)])))
+
+
+def of_timing(timing: Timing) -> Iterator[str]:
+    """The warnings that go wherever these times go: on a figure, or in a table's caption."""
+    if timing.flaw:
+        runs = listed(run for arm in timing.arms for run in arm.runs)
+        yield f"The times of {runs} say nothing of speed: {timing.flaw}."
+    attending = [arm for arm in timing.arms if arm.paths]
+    if each := _differing(attending, lambda arm: " and ".join(arm.paths)):
+        yield f"The times are across attention back ends ({each})."
+    for name, kinds in TIMED_SETTINGS.items():
+        known = {x: x.first.settings.get(name) for x in timing.arms if x.first.reads(name)}
+        if each := _differing([x for x in known if x.first.has_model], known.get):
+            yield f"The times are across {kinds}, since {name} differs ({each})."
+
+
+def _differing(items: Iterable[T], key: Callable[[T], Hashable]) -> str:
+    """Such as "a and b: int8; c: float32". It is empty if all have the same key."""
+    groups = grouped(items, key)
+    return "; ".join(f"{listed(x)}: {k}" for k, x in groups.items()) if len(groups) > 1 else ""
+
+
+def _of_runs(study: Study) -> Iterator[str]:
+    for status, runs in grouped(study.runs, lambda run: run.status).items():
         if status != "finished":
-            labels = listed(run.label for run in group)
-            notes.append(f"Left out as {status}, {len(group)} of {len(runs)} runs: {labels}.")
-    if len(trials) > 1:
-        each = "; ".join(f"{x.title} for {listed(arm.name for arm in x.arms)}" for x in trials)
-        notes.append(
-            "The runs were scored on different papers, so each sample has a part of its own and "
-            f"nothing is compared across them: {each}."
+            yield f"Left out as {status}, {len(runs)} of {len(study.runs)} runs: {listed(runs)}."
+    yield from (f"{x} failed: {x.result['error']}" for x in study.runs if x.result.get("error"))
+    if len(study.samples) > 1:
+        each = " | ".join(f"{listed(sample.arms)} ({sample.title})" for sample in study.samples)
+        yield f"These groups do not compare, since they were scored on different papers: {each}."
+    shared = {run.source: run.shared for run in study.runs}
+    names = {name for run in study.runs for name in material(run) if name in run.shared}
+    for name in sorted({*names, "data.source", "model.init"}):
+        values = {source: repr(settings.get(name)) for source, settings in shared.items()}
+        if each := _differing(values, values.get):
+            yield f"The work folders differ in {name} ({each})."
+
+
+def _of_plan(sample: Sample, study: Study) -> Iterator[str]:
+    plan = study.plan
+    if not sample.has_planned_metric:
+        yield f"No arm has {plan.primary_metric}, so {sample.primary.label} ranks them."
+    if plan.baseline and find_arm(plan.baseline, sample.baselines) is None:
+        yield f"The baseline on {sample.title} is {sample.baseline}: {plan.baseline} has no score."
+    if sample.unmade:
+        yield f"Planned, but with no scores to compare on {sample.title}: {listed(sample.unmade)}."
+    seeds = max(len(arm.runs) for arm in sample.arms)
+    if len(sample.arms) > 1 and (sample.num_papers < FEW_PAPERS or seeds < FEW_SEEDS):
+        yield (
+            f"So small a run cannot rank the arms by their means alone: with {sample.title} and "
+            f"{counted(seeds, 'seed')}, go by the findings and not by the order of the rows."
         )
-    for trial, timings in trials.items():
-        notes += _of_trial(trial, timings)
-    notes += _of_software([run for run in runs if run.status == "finished"])
-    return list(dict.fromkeys(notes))
+    if len(set(map(tuple, sample.seeds.values()))) > 1:
+        yield (
+            "The arms did not all run with the same seeds. A comparison keeps to those that its "
+            "arms share, if any, so it need not equal the difference of their means. An arm with "
+            "one seed is assumed to vary as much as the others."
+        )
 
 
-def own_settings(arms: Sequence[Arm]) -> dict[str, dict[str, Any]]:
-    """For each arm, the settings in which it departs from most of the others."""
-    facts = {arm.name: material(arm.first) for arm in arms}
-    counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    for settings in facts.values():
-        for name, value in settings.items():
-            counts[name][repr(value)] += 1
-    return {
-        arm: {
-            name: value
-            for name, value in settings.items()
-            if repr(value) != counts[name].most_common(1)[0][0]
-            and name not in ("attention.mixer", "attention.graph", "system")
-        }
-        for arm, settings in facts.items()
-    }
-
-
-def _of_trial(trial: Trial, timings: Sequence[Timing]) -> Iterator[str]:
-    runs = [run for arm in trial.arms for run in arm.runs]
+def _of_scores(sample: Sample) -> Iterator[str]:
+    runs = [run for arm in sample.arms for run in arm.runs]
     if seen := max(run.request.get("scored_in_training") or 0 for run in runs):
-        yield overlap_note(seen)
-    if cut := {run.label: run.result for run in runs if run.result.get("hit_limit")}:
-        yield limit_note(cut)
-    if len(machines := dict.fromkeys(timing.hardware for timing in timings)) > 1:
+        yield (
+            f"{seen:,} of the scored papers are also in the training set, which flatters the "
+            "scores of any trained model."
+        )
+    if cut := [f"{x} ({n} of {len(x.papers)})" for x in runs if (n := x.result.get("hit_limit"))]:
+        yield f"Summaries that hit decode.max_length, and were scored as cut: {listed(cut)}."
+    if tokens := sample.tokens_read():
+        each = _differing(tokens, lambda arm: f"{tokens[arm]:,.0f}")
+        yield f"The models read different numbers of tokens of the mean article ({each})."
+    if each := _differing(runs, lambda run: f"version {text_version(run.result)}"):
+        yield (
+            f"Scores under different versions of the text handling do not compare ({each}). To "
+            "score a run again with the same weights, delete its result.json and run the grid."
+        )
+    if earlier := [run for run in runs if run.request.get("earlier_inputs")]:
+        yield (
+            "Trained, wholly or in part, on other documents than data.source gives now: "
+            f"{listed(earlier)}. They were read under an earlier version of the text handling, and "
+            "the files may also have been edited since."
+        )
+    namesakes = grouped(sample.arms, lambda arm: arm.first.arm).values()
+    if apart := [arm for arms in namesakes if len(arms) > 1 for arm in arms]:
+        yield f"These runs of one arm are no repeats, so they are separate rows: {listed(apart)}."
+    if bounds := [arm for arm in sample.arms if arm.first.traits.is_upper_bound]:
+        yield f"No real system could do what {listed(bounds)} did: choose text by the reference."
+    if sample.other_losses:
+        yield (
+            f"The loss of {listed(sample.other_losses)} is compared with no other, since it may be "
+            "over other tokens: the checkpoint, the vocabulary or the target length differs."
+        )
+    crossed = list({arm: None for x in factor_contrasts(sample.cells).values() for arm in x})
+    if names := sorted({name for x in departures(crossed).values() for name in x} - {*FACTORS}):
+        yield f"Besides mixer and graph, {listed(crossed)} differ in {listed(names)}."
+
+
+def _of_times(sample: Sample) -> Iterator[str]:
+    if len(machines := dict.fromkeys(timing.hardware for timing in sample.timings)) > 1:
         yield (
             f"The runs were timed on different hardware: {'; '.join(machines)}. Times and memory "
             "are compared only within one kind of machine. Scores are compared across all."
         )
-    if any(timing.is_quick for timing in timings):
-        yield "Times from runs with quick_compile say nothing of speed."
-    if busy := [run for x in timings if x.is_busy for arm in x.arms for run in arm.runs]:
-        yield busy_note({run.label: run.result["stolen_share"] for run in busy})
-    for timing in timings:
-        if has_mixed_kernels(timing.arms):
-            paths = grouped((x for x in timing.arms if x.paths), lambda x: " and ".join(x.paths))
-            each = "; ".join(f"{k}: {listed(x.name for x in arms)}" for k, arms in paths.items())
-            yield f"The times set fused attention against unfused ({each})."
-    if variants := [arm.name for arm in trial.arms if arm.name != arm.first.name]:
-        yield f"Seeds that ran under different settings are separate rows: {listed(variants)}."
-    if len(set(map(tuple, trial.seeds.values()))) > 1:
+    for timing in sample.timings:
+        yield from of_timing(timing)
+    settings = {arm: material(arm.first).items() for arm in sample.arms}
+    if frozen := [a for a in settings if any(x for k, x in settings[a] if k.endswith(".freeze"))]:
         yield (
-            "The arms did not all run with the same seeds. A seed sets the training papers for "
-            "every arm alike, so each comparison keeps to the seeds that its arms share, if any, "
-            "and need not equal the difference of their means."
-        )
-    if bounds := [arm.name for arm in trial.arms if arm.is_upper_bound]:
-        yield (
-            f"No real system could do what {listed(bounds)} did: choose its text by the reference. "
-            "An upper bound is never named as the best, and is not on the frontier."
-        )
-    if frozen := [arm.name for arm in trial.arms if material(arm.first).get("bertsum.freeze")]:
-        yield f"{listed(frozen)}: {FROZEN_NOTE}"
-    if trial.other_losses:
-        yield (
-            f"The loss of {listed(trial.other_losses)} is compared with no other, since it may be "
-            "over other tokens: the checkpoint, the vocabulary or the target length differs."
-        )
-    six = [arm for arm in trial.arms if arm.name in trial.cells.values()]
-    if names := sorted({name for each in own_settings(six).values() for name in each}):
-        yield (
-            f"Besides mixer and graph, {listed(arm.name for arm in six)} differ in "
-            f"{listed(names)}, which their comparisons take in too."
+            f"The training time of {listed(frozen)} is the head's alone. The frozen encoder also "
+            "read each training paper once, which takes as long as a summary does."
         )
 
 
-def _of_software(runs: Sequence[Run]) -> Iterator[str]:
-    if len(by_version := grouped(runs, lambda run: text_version(run.result))) > 1:
-        yield versions_note({k: [run.label for run in group] for k, group in by_version.items()})
-    if labels := [run.label for run in runs if run.request.get("earlier_inputs")]:
-        yield other_documents_note(labels)
-    # A user's own selector is in the fingerprint of its arm alone, which is no difference.
+def _of_software(study: Study) -> Iterator[str]:
+    runs = [run for run in study.runs if run.status == "finished" and run.environment]
+    # A file that only some of the runs use is no difference.
     digests = {item for run in runs for item in run.request.get("code", {}).items()}
     if len(digests) > len(dict(digests)):
         yield "The runs were not all made by the same code."
-    if reused := [run.label for run in runs if run.request.get("reused_code")]:
-        yield f"Kept with --reuse after the code had changed: {listed(reused)}."
-    versions = {
-        item
-        for run in runs
-        for item in [
-            *run.environment.get("versions", {}).items(),
-            ("XLA_FLAGS", run.environment.get("xla_flags", "")),
-        ]
-    }
-    counts = collections.Counter(name for name, _ in versions)
-    if differing := sorted(name for name, count in counts.items() if count > 1):
-        yield f"The runs' software differs in {listed(differing)}, which may change their times."
+    if reused := [run for run in runs if run.request.get("reused_code")]:
+        yield f"Made, wholly or in part, by code that has since changed: {listed(reused)}."
+    versions = {item for run in runs for item in run.environment.get("versions", {}).items()}
+    versions |= {("XLA_FLAGS", run.environment.get("xla_flags", "")) for run in runs}
+    if names := [k for k, each in grouped(versions, lambda x: x[0]).items() if len(each) > 1]:
+        yield f"The runs' software differs in {listed(sorted(names))}, which may change times."

@@ -1,86 +1,81 @@
-"""Tables as Markdown, LaTeX and CSV. Whatever a user named or wrote stays text in each."""
+"""Tables as text, Markdown, LaTeX and CSV. Whatever a user named or wrote stays text in each."""
 
 import csv
-import dataclasses
 import io
 import re
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from bigbird_jax.metrics import rouge
-from bigbird_jax.report.runs import Run
-from bigbird_jax.report.speed import hardware
+import tabulate
+from anyascii import anyascii
+from pylatexenc.latexencode import unicode_to_latex
 
+from bigbird_jax.report.runs import ROUGE, Run
+from bigbird_jax.report.speed import hardware
+from bigbird_jax.report.wording import MISSING, one_line, printable, significant
+
+tabulate.MIN_PADDING = 0
+# A row's cells by their heading. The first names the row. A number gets three significant figures.
+Row = dict[str, str | float | None]
 PAPER_COLUMNS = (
     *("arm", "seed", "split", "id", "article_words", "reference_words", "summary_words"),
-    *("article_tokens", "input_tokens", "output_tokens", *rouge.KINDS, "loss", "loss_tokens"),
+    *("article_tokens", "input_tokens", "output_tokens", *ROUGE, "loss", "loss_tokens"),
     *("seconds", "encode_seconds", "repeated_1grams", "repeated_2grams", "repeated_3grams"),
     *("repeated_sentences", "new_1grams", "new_2grams", "new_3grams"),
     *("attention_path", "hardware", "quick_compile", "upper_bound", "stolen_share", "hit_limit"),
+    "work_folder",
 )
-LATEX = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    **{character: f"{{{character}}}" for character in "[]*`"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "±": r"$\pm$",
-}
+# Beyond ASCII, pdflatex can set these with no further package: accents, Greek, and some signs.
+NOT_IN_PLAIN_LATEX = re.compile(
+    r"[^ -~\xc0-\xcf\xd1-\xdd\xdf-\xef\xf1-\xfd\u03b1-\u03be\u03c0-\u03c9±\u2013—≤≥]"
+)
+# LaTeX would take these as a command's argument, or join them into a dash or a quotation mark.
+IN_BRACES = re.compile(r"([\[\]*`]|-(?=-))")
 
 
-class Strong(str):
-    """A cell that the page sets in bold."""
+def cells(rows: Iterable[Row]) -> list[list[str]]:
+    """The headings and then each row, as text, without the columns that no row fills."""
+    texts = [{k: x if isinstance(x, str) else significant(x) for k, x in r.items()} for r in rows]
+    if not texts:
+        return []
+    first, *others = texts[0]
+    headings = [first, *(x for x in others if any(row[x] != MISSING for row in texts))]
+    return [headings, *([row[x] for x in headings] for row in texts)]
 
 
-@dataclasses.dataclass(frozen=True)
-class Table:
-    """Cells of plain text. The first column names the row."""
-
-    title: str
-    columns: list[str]
-    rows: list[list[str]]
-    note: str = ""
-    is_folded: bool = False
-    """Whether the page shows only its title until it is opened."""
-    is_prose: bool = False
-    """Whether its cells hold words, which wrap, and not numbers."""
+def plain(rows: Sequence[Row]) -> str:
+    """For the terminal. Long headings wrap."""
+    return _tabulated(rows, "simple", str, lambda x: textwrap.fill(x, 8, break_long_words=False))
 
 
-def markdown(table: Table) -> str:
+def markdown(rows: Sequence[Row], note: str) -> str:
     """A table in GitHub's Markdown, and its note."""
 
     def escaped(text: str) -> str:
         # An underscore inside a word is no emphasis, and reads better as it is.
-        special = r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])"
-        return re.sub(special, r"\\\g<0>", " ".join(text.split()))
+        return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(text))
 
-    header, *body = ([*map(escaped, row)] for row in (table.columns, *table.rows))
-    rule = ["---", *["--:"] * (len(header) - 1)]
-    lines = [f"| {' | '.join(row)} |" for row in (header, rule, *body)]
-    return "\n".join([*lines, "", escaped(table.note), ""])
+    return f"{_tabulated(rows, 'pipe', escaped)}\n\n{escaped(note)}\n"
 
 
-def latex(table: Table) -> str:
-    """A table float, with its note as the caption."""
+def latex(rows: Sequence[Row], note: str) -> str:
+    """A table float, with its note as the caption. Other scripts are spelt in Latin letters."""
 
     def escaped(text: str) -> str:
-        # Two hyphens would become a dash.
-        return re.sub("-(?=-)", "-{}", "".join(LATEX.get(x, x) for x in " ".join(text.split())))
+        text = NOT_IN_PLAIN_LATEX.sub(lambda x: one_line(anyascii(x[0])), one_line(text))
+        pieces = [unicode_to_latex(x).replace("|", r"\textbar{}") for x in IN_BRACES.split(text)]
+        return "".join(f"{{{x}}}" if i % 2 else x for i, x in enumerate(pieces))
 
-    header, *body = (" & ".join(map(escaped, x)) + r" \\" for x in (table.columns, *table.rows))
+    first, _, header, _, *body, _, last = _tabulated(rows, "latex_raw", escaped).splitlines()
     lines = [
         r"% Needs \usepackage{booktabs,graphicx}.",
         r"\begin{table}",
         r"\centering",
-        rf"\caption{{{escaped(table.note)}}}",
+        rf"\caption{{{escaped(note)}}}",
         r"\smallskip",
-        r"\resizebox{\linewidth}{!}{%",
-        rf"\begin{{tabular}}{{l{'r' * (len(table.columns) - 1)}}}",
-        *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
-        r"\end{tabular}}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        *(first, r"\toprule", header, r"\midrule", *body, r"\bottomrule", last + "}"),
         r"\end{table}",
     ]
     return "\n".join(lines) + "\n"
@@ -88,26 +83,33 @@ def latex(table: Table) -> str:
 
 def papers_csv(runs: Sequence[Run]) -> str:
     """A row for each paper of each finished run."""
+    columns = dict.fromkeys([*PAPER_COLUMNS, *(name for run in runs for name in run.metrics)])
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(PAPER_COLUMNS)
-    for run in runs:
-        if run.status != "finished":
-            continue
+    writer.writerow(map(_inert, columns))
+    for run in (run for run in runs if run.status == "finished"):
         shared = {
             **{key: run.result.get(key) for key in ("split", "attention_path", "stolen_share")},
             "arm": run.arm,
             "seed": run.seed,
-            "upper_bound": run.is_upper_bound,
+            "upper_bound": run.traits.is_upper_bound,
             "hardware": hardware(run),
-            "quick_compile": run.settings.get("quick_compile"),
+            "quick_compile": run.settings["quick_compile"],
+            "work_folder": run.source,
         }
-        for paper in run.papers:
-            writer.writerow(map(_inert, map((paper | shared).get, PAPER_COLUMNS)))
+        for paper in run.papers_with_repetition:
+            writer.writerow(map(_inert, map((paper | shared).get, columns)))
     return text.getvalue()
+
+
+def _tabulated(rows: Sequence[Row], form: str, escaped: Callable, wrapped: Callable = str) -> str:
+    headings, *body = ([*map(escaped, row)] for row in cells(rows))
+    headings, sides = list(map(wrapped, headings)), ["left", *["right"] * (len(headings) - 1)]
+    return tabulate.tabulate(body, headings, form, disable_numparse=True, colalign=sides)
 
 
 def _inert(value: Any) -> Any:
     """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
-    is_formula = isinstance(value, str) and re.match(r"\s*[=+\-@]|['\t\r]", value)
-    return f"'{value}" if is_formula else value
+    if not isinstance(value, str):
+        return value
+    return printable(f"'{value}" if re.match(r"\s*[=+\-@]|['\t]", value) else value)

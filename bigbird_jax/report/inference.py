@@ -6,13 +6,12 @@ allows for the luck of each training run, for which a whole run is one observati
 """
 
 import dataclasses
-import functools
-import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 ALPHA, POWER = 0.05, 0.8
 
@@ -24,16 +23,6 @@ class Estimate:
     value: float
     margin: float
 
-    @property
-    def low(self) -> float:
-        """The interval's lower end."""
-        return self.value - self.margin
-
-    @property
-    def high(self) -> float:
-        """The interval's upper end."""
-        return self.value + self.margin
-
 
 @dataclasses.dataclass(frozen=True)
 class Effect(Estimate):
@@ -42,12 +31,13 @@ class Effect(Estimate):
     paper_margin: float
     """The margin for these trained models, over papers alone."""
     p: float | None
-    """Of the paired t-test over papers, times the number of tests in the family."""
+    """Of the paired t-test over papers, times the number of tests that it is corrected for."""
     size: float | None
     """Cohen's d_z: the difference over its standard deviation across papers."""
     detectable: float
     """The true difference that would exceed `margin` with a chance of about `POWER`."""
     counts_seeds: bool
+    is_planned: bool = False
 
     @property
     def is_found(self) -> bool:
@@ -60,106 +50,78 @@ class Effect(Estimate):
         return abs(self.value) > self.paper_margin
 
 
-def mean_interval(scores_SxP: np.ndarray, intervals: int) -> Estimate:
-    """The mean, with a t interval over papers, Bonferroni-corrected for so many intervals."""
-    scores_P = scores_SxP.mean(0)
-    error = _standard_error(scores_P)
-    return Estimate(float(scores_P.mean()), _t(ALPHA / intervals, len(scores_P) - 1) * error)
+def mean_interval(scores_SxP: np.ndarray) -> Estimate:
+    """The mean, with a 95% t interval over papers. A paper whose score is NaN is left out."""
+    value, error, freedom = _mean_and_error(scores_SxP.mean(0))
+    return Estimate(value, critical_t(ALPHA, freedom) * error)
 
 
-class Family:
-    """Comparisons on one measure, which together err with probability `alpha` at most.
+class Scores:
+    """Each arm's [seeds, papers] on one metric, and comparisons among the arms.
 
-    It covers every pair of arms, since a leader is named after looking, and `further` contrasts.
-    `fixed` names the arms that no seed can change. `seeds` names the rows of the arms in which a
-    seed means the same training papers. Those are compared on the seeds that they share, if any,
-    so that one's luck in its further seeds does not pass for a difference.
+    `fixed` has the arms that no seed can change. `seeds` has the rows of the arms in which a seed
+    means the same training papers. Those are compared on the seeds that they share, if any, so
+    that one's luck in its further seeds does not pass for a difference.
     """
 
     def __init__(
         self,
-        scores: Mapping[str, np.ndarray],
-        fixed: Collection[str] = (),
-        alpha: float = ALPHA,
-        further: int = 0,
-        seeds: Mapping[str, Sequence[int]] | None = None,
+        of_arm: Mapping[Any, np.ndarray],
+        fixed: Collection[Any] = (),
+        seeds: Mapping[Any, Sequence[int]] | None = None,
     ) -> None:
-        self.scores, self._alpha = scores, alpha
-        self._seeds = seeds or {}
-        self._tests = math.comb(len(scores), 2) + further
-        runs = {name: x_SxP.mean(1) for name, x_SxP in scores.items() if name not in fixed}
-        own = {name: float(x_S.var(ddof=1)) for name, x_S in runs.items() if len(x_S) > 1}
-        self.seed_freedom = sum(len(runs[name]) - 1 for name in own)
-        pooled = sum(x * (len(runs[name]) - 1) for name, x in own.items()) / (
-            self.seed_freedom or 1
-        )
+        self.of_arm, self._seeds = of_arm, seeds or {}
+        runs = {arm: np.nanmean(x_SxP, 1) for arm, x_SxP in of_arm.items() if arm not in fixed}
+        own = {arm: float(x_S.var(ddof=1)) for arm, x_S in runs.items() if len(x_S) > 1}
+        self.seed_freedom = sum(len(runs[arm]) - 1 for arm in own)
+        pooled = sum(x * (len(runs[arm]) - 1) for arm, x in own.items()) / (self.seed_freedom or 1)
         # An arm with one seed borrows the pooled variance. One that is less steady keeps its own.
-        self._run_variance = {name: max(pooled, own.get(name, 0)) for name in runs}
+        self._run_variance = {arm: max(pooled, own.get(arm, 0)) for arm in runs}
 
-    def difference(self, arm: str, other: str) -> Effect:
-        """The first arm's mean, less the other's."""
-        return self.contrast({arm: 1, other: -1})
-
-    def contrast(self, weights: Mapping[str, float]) -> Effect:
-        """A weighted sum of the arms' means, with weights that sum to 0."""
+    def contrast(self, weights: Mapping[Any, float], tests: int = 1) -> Effect:
+        """A weighted sum of the arms' means, Bonferroni-corrected as one of so many tests."""
         scores = self._on_shared_seeds(weights)
-        variance = {name: self._run_variance.get(name, 0) / len(x) for name, x in scores.items()}
-        terms_AxP = np.array([x * scores[name].mean(0) for name, x in weights.items()])
-        sums_P, freedom = terms_AxP.sum(0), terms_AxP.shape[1] - 1
-        value, error = float(sums_P.mean()), _standard_error(sums_P)
+        terms_AxP = np.array([x * scores[arm].mean(0) for arm, x in weights.items()])
+        value, error, freedom = _mean_and_error(terms_AxP.sum(0))
         counts_seeds = bool(self.seed_freedom) or not weights.keys() & self._run_variance.keys()
         if math.isinf(error):
             return Effect(value, math.inf, math.inf, None, None, math.inf, counts_seeds)
-        level = self._alpha / self._tests
-        paper_margin = _t(level, freedom) * error
+        seed_variance = sum(
+            x**2 * self._run_variance.get(arm, 0) / len(scores[arm]) for arm, x in weights.items()
+        )
+        seed_freedom = self.seed_freedom or 1
+        paper_margin = critical_t(ALPHA / tests, freedom) * error
+        seed_margin = critical_t(ALPHA / tests, seed_freedom) * math.sqrt(seed_variance)
         # Margins add in squares, each with its own degrees of freedom (Banerjee 1961).
         # Satterthwaite's single t is too narrow whenever a few seeds agree by chance.
-        seed_margin = self._seed_margin(weights, variance)
         margin = math.hypot(paper_margin, seed_margin)
-        by_seed = sum(x**2 * variance[name] for name, x in weights.items())
         # With few seeds the margin itself varies from study to study, which costs power too.
-        by_margin = (seed_margin**2 / margin) ** 2 / (2 * self.seed_freedom or 1)
-        spread = math.sqrt(error**2 + by_seed + by_margin)
-        detectable = margin + _t(2 * (1 - POWER), freedom) * spread
-        p = min(1.0, 2 * float(special.stdtr(freedom, -abs(value) / error)) * ALPHA / level)
+        margin_variance = (seed_margin**2 / margin) ** 2 / (2 * seed_freedom)
+        spread = math.sqrt(error**2 + seed_variance + margin_variance)
+        detectable = margin + critical_t(2 * (1 - POWER), freedom) * spread
+        p = min(1.0, 2 * float(special.stdtr(freedom, -abs(value) / error)) * tests)
         size = value / (error * math.sqrt(freedom + 1))
         return Effect(value, margin, paper_margin, p, size, detectable, counts_seeds)
 
-    def _on_shared_seeds(self, names: Collection[str]) -> dict[str, np.ndarray]:
-        scores = {name: self.scores[name] for name in names}
-        seeds = {name: self._seeds[name] for name in names if name in self._seeds}
+    def _on_shared_seeds(self, arms: Collection[Any]) -> dict[Any, np.ndarray]:
+        scores = {arm: self.of_arm[arm] for arm in arms}
+        seeds = {arm: self._seeds[arm] for arm in arms if arm in self._seeds}
         if seeds and (shared := set.intersection(*map(set, seeds.values()))):
-            scores |= {name: scores[name][[x in shared for x in seeds[name]]] for name in seeds}
+            scores |= {arm: scores[arm][[x in shared for x in seeds[arm]]] for arm in seeds}
         return scores
 
-    def _seed_margin(self, weights: Mapping[str, float], variance: Mapping[str, float]) -> float:
-        """Tukey and Kramer's bound on every pair, which bounds any contrast: a sum of pairs."""
-        if not self.seed_freedom:
-            return 0.0
-        plus = {name: x for name, x in weights.items() if x > 0}
-        minus = {name: -x for name, x in weights.items() if x < 0}
-        errors = sum(
-            plus[a] * minus[b] * math.sqrt(variance[a] + variance[b])
-            for a, b in itertools.product(plus, minus)
-        )
-        critical = _tukey(self._alpha, len(self.scores), self.seed_freedom)
-        return critical * errors / sum(plus.values())
+
+def critical_t(alpha: float, freedom: int) -> float:
+    """How many standard errors a two-sided interval reaches, if it may miss with chance alpha."""
+    return -float(special.stdtrit(freedom, alpha / 2)) if freedom > 0 else math.inf
 
 
-def _standard_error(values_P: np.ndarray) -> float:
-    """Infinite for one paper, or for papers that agree but for rounding: no spread is known."""
-    if np.ptp(values_P) <= 1e-12 * max(1.0, np.abs(values_P).max()):
-        return math.inf
-    return float(values_P.std(ddof=1) / math.sqrt(len(values_P)))
-
-
-@functools.cache
-def _t(alpha: float, freedom: int) -> float:
-    return float(stats.t.isf(alpha / 2, freedom)) if freedom else math.inf
-
-
-@functools.cache
-def _tukey(alpha: float, arms: int, freedom: int) -> float:
-    if arms == 2:
-        return _t(alpha, freedom)
-    return float(stats.studentized_range.isf(alpha, arms, freedom)) / math.sqrt(2)
+def _mean_and_error(values_P: np.ndarray) -> tuple[float, float, int]:
+    """The mean, its standard error and the degrees of freedom, without the values that are NaN."""
+    values_P = values_P[~np.isnan(values_P)]
+    if not (count := len(values_P)):
+        return math.nan, math.inf, 0
+    # One paper shows no spread, and nor do papers that agree but for rounding.
+    is_flat = np.ptp(values_P) <= 1e-12 * max(1.0, np.abs(values_P).max())
+    error = math.inf if is_flat else float(values_P.std(ddof=1) / math.sqrt(count))
+    return float(values_P.mean()), error, count - 1

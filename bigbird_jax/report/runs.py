@@ -1,7 +1,6 @@
-"""A work folder's runs, as the report reads them. Nothing here writes, or waits for a run."""
+"""Work folders' runs, as the report reads them. Nothing here writes, or waits for a run."""
 
 import contextlib
-import dataclasses
 import functools
 import json
 import math
@@ -11,156 +10,150 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from bigbird_jax.config import RunConfig
+from bigbird_jax.config import Architecture, RunConfig
 from bigbird_jax.config.fields import flatten
-from bigbird_jax.config.systems import UPPER_BOUND, Traits, stored_traits
+from bigbird_jax.config.systems import UPPER_BOUND, stored_traits
 from bigbird_jax.metrics import redundancy, rouge
 from bigbird_jax.report.events import CURVES, Log, read_log
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.study.run_folder import RunFolder, stored_runs
 
-# The two factors: the arm at each mixer and graph.
-DESIGN = {
-    ("softmax", "dense"): "full",
-    ("softmax", "random"): "bigbird",
-    ("softmax", "bayes"): "bayes",
-    ("aft", "dense"): "aft",
-    ("aft", "random"): "aft_sparse",
-    ("aft", "bayes"): "aft_bayes",
+# In a copy without texts, these stand for predictions.jsonl and for the TensorBoard log.
+KEPT_PAPERS, KEPT_CURVES = "metrics.jsonl", "curves.json"
+TEXTS = ("reference", "prediction")
+DEFAULTS = flatten(RunConfig())
+# Every run has these metrics, whether or not its row lists any.
+ROUGE = {
+    kind: {"label": kind.replace("rouge", "ROUGE-"), "higher_is_better": True}
+    for kind in rouge.KINDS
 }
-# What stands for predictions.jsonl in a copy without texts, and the keys that it lacks.
-METRICS, TEXTS = "metrics.jsonl", ("reference", "prediction")
-# What stands there for the TensorBoard log.
-KEPT_CURVES = "curves.json"
-COSTS = ("train_seconds", "compile_seconds", "peak_memory_bytes", "peak_device_memory_bytes")
-OPTIONAL_NUMBERS = (
-    *("hit_limit", "loss", "loss_tokens", "encode_seconds", "article_words", "article_tokens"),
+RESULT_NUMBERS = (
+    *("train_seconds", "compile_seconds", "peak_memory_bytes", "peak_device_memory_bytes"),
+    *("stolen_share", "hit_limit", "text_version"),
+)
+PAPER_NUMBERS = (
+    *("seconds", "encode_seconds", "loss", "loss_tokens", "article_words", "article_tokens"),
     *("input_tokens", "output_tokens", "new_1grams", "new_2grams", "new_3grams"),
 )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Run:
-    """One arm with one seed."""
+    """One arm with one seed. `source` names its work folder, if the report reads several."""
 
-    arm: str
-    seed: int
-    status: str
-    """finished, failed or pending; or incomplete, if its scores are there without their papers."""
-    request: dict[str, Any]
-    result: dict[str, Any]
-    settings: dict[str, Any]
-    """Its config, under dotted names."""
-    papers: list[dict[str, Any]]
-    """Its predictions so far, by id, with word counts and repetition, and perhaps no `TEXTS`."""
-    log: Log
+    def __init__(self, folder: RunFolder, source: str = "") -> None:
+        self.folder, self.source, self.arm, self.seed = folder, source, folder.arm, folder.seed
+        self.request, self.result = folder.read("run.json") or {}, folder.result()
+        with _damage_in(folder.path / "run.json"):
+            # A setting that an older version lacked had its default.
+            self.settings = DEFAULTS | flatten(self.request["config"])
+            self.shared = DEFAULTS | flatten(self.request.get("shared", {}))
+            """The study's settings, before the arm's own."""
+            self.inputs = dict(self.request["inputs"]) | self.request.get("earlier_inputs", {})
+            self.traits = stored_traits(self.request)
+            _require_numbers(self.request, (), ("scored_in_training",))
+        with _damage_in(folder.path / "result.json"):
+            self.status = str(self.result["status"])
+            """finished, failed or pending; or incomplete, if it has scores without their papers."""
+            self.environment = dict(self.result.get("environment") or {})
+            described: dict[str, Any] = ROUGE | (self.result.get("metrics") or {})
+            self.metrics = {k: (x["label"], x["higher_is_better"]) for k, x in described.items()}
+            _require_numbers(self.result, (), RESULT_NUMBERS)
+            for timing in self.result.get("length_trial") or ():
+                _require_numbers(timing, ("input_tokens", "encode_seconds", "decode_seconds"))
+                timing["id"] = str(timing["id"])
+        self.papers = self._read_papers("predictions.jsonl") or self._read_papers(KEPT_PAPERS)
+        """Its predictions so far, by id, with word counts and checksums, and perhaps no `TEXTS`."""
+        is_whole = self.papers and len(self.papers) == self.result.get("num_examples")
+        if self.status == "finished" and not is_whole:
+            self.status = "incomplete"
 
-    @property
-    def name(self) -> str:
-        """Its arm's name, wherever it is shown."""
-        return self.arm + f" ({UPPER_BOUND})" * self.is_upper_bound
+    def __str__(self) -> str:
+        path = f"{self.source}/{self.folder.label}" if self.source else self.folder.label
+        return self.marked(path)
 
-    @property
-    def label(self) -> str:
-        """Its name in messages."""
-        return f"{self.arm}/seed_{self.seed}" + f" ({UPPER_BOUND})" * self.is_upper_bound
-
-    @property
-    def system(self) -> str:
-        """What summarizes."""
-        return str(self.settings.get("system"))
-
-    @functools.cached_property
-    def traits(self) -> Traits:
-        """What its system is, and which settings it ignores."""
-        return stored_traits(self.request)
+    def marked(self, name: str) -> str:
+        """The name, with a warning if the run saw the references."""
+        return f"{name} ({UPPER_BOUND})" if self.traits.is_upper_bound else name
 
     @property
     def has_model(self) -> bool:
-        """Whether it has weights, as Lead-N and the other extractive rules do not."""
-        return self.traits.has_model
+        """Whether it has weights that the grid trains."""
+        return self.traits.has_model and not self.result.get("outside")
 
     @property
-    def is_upper_bound(self) -> bool:
-        """Whether it saw the references."""
-        return self.traits.is_upper_bound
+    def has_graph(self) -> bool:
+        """Whether `attention.mixer` and `attention.graph` say how its model attends."""
+        return self.has_model and self.reads("attention.graph")
 
-    @property
-    def environment(self) -> dict[str, Any]:
-        """The versions and hardware of the process that finished it."""
-        return self.result.get("environment") or {}
+    def reads(self, name: str) -> bool:
+        """Whether the setting can change what the run's system does."""
+        return name not in self.traits.unread and not self.result.get("outside")
+
+    @functools.cached_property
+    def papers_with_repetition(self) -> list[dict[str, Any]]:
+        """Apart from `papers`, since splitting sentences takes time that a table does not need."""
+        return [
+            redundancy.repetition(paper["prediction"]) | paper if "prediction" in paper else paper
+            for paper in self.papers
+        ]
+
+    @functools.cached_property
+    def architecture(self) -> Architecture | None:
+        """Its model's shape, if that is known. The default shape is the default checkpoint's."""
+        if (card := self.folder.read("model.json")) is None:
+            return Architecture() if self.settings["model.init"] == DEFAULTS["model.init"] else None
+        with _damage_in(self.folder.path / "model.json"):
+            return Architecture(**card["architecture"])
+
+    @functools.cached_property
+    def log(self) -> Log:
+        """Its learning curves and block graph."""
+        if (kept := self.folder.read(KEPT_CURVES)) is None:
+            return read_log(self.folder.events)
+        with _damage_in(self.folder.path / KEPT_CURVES):
+            curves = {name: {int(k): float(x) for k, x in kept[name].items()} for name in CURVES}
+        return Log(curves, None)
+
+    def _read_papers(self, name: str) -> list[dict[str, Any]]:
+        path, papers = self.folder.path / name, []
+        try:
+            # A run may be writing the last line at this moment.
+            whole = path.read_bytes().rpartition(b"\n")[0]
+        except FileNotFoundError:
+            return []
+        for number, line in enumerate(whole.splitlines(), 1):
+            with _damage_in(path, f" at line {number}"):
+                paper = json.loads(line)
+                _require_numbers(paper, (), (*PAPER_NUMBERS, *self.metrics))
+                if "reference_digest" not in paper:
+                    paper |= _about_texts(paper)
+                _require_numbers(paper, (*ROUGE, "reference_words", "summary_words"))
+                papers.append(paper | {"id": str(paper["id"])})
+        return sorted(papers, key=lambda paper: (paper["id"], paper["reference_digest"]))
 
 
-def read_runs(workdir: Path) -> list[Run]:
-    """Every run that has been started: the six arms, other models, rules, upper bounds."""
-    return sorted(map(_read_run, require_runs(workdir)), key=_place)
+def read_runs(*workdirs: Path) -> list[Run]:
+    """Every run that has been started, by name. Raises `UserError` for what is no work folder."""
+    names, runs = [path.resolve().name for path in workdirs], []
+    for workdir, name in zip(workdirs, names, strict=True):
+        source = name if names.count(name) == 1 else str(workdir)
+        runs += [Run(x, source if len(workdirs) > 1 else "") for x in require_runs(workdir)]
+    return sorted(runs, key=_place)
 
 
 def require_runs(workdir: Path) -> list[RunFolder]:
     """The runs' folders. Raises `UserError` if this is no work folder."""
-    if not workdir.is_dir():
-        raise UserError(f"{workdir} is not a folder. Give the --workdir of a grid.")
-    if not (folders := stored_runs(workdir)):
-        raise UserError(
-            f"{workdir} holds no runs (ARM/seed_N/run.json). Give the --workdir of a grid."
-        )
-    return folders
+    if folders := stored_runs(workdir):
+        return folders
+    problem = "holds no runs (ARM/seed_N/run.json)" if workdir.is_dir() else "is not a folder"
+    raise UserError(f"{workdir} {problem}. Give the --workdir of a grid.")
 
 
-def _read_run(folder: RunFolder) -> Run:
-    request, result = folder.read("run.json") or {}, folder.result()
-    with _damage_in(folder.path / "run.json"):
-        # A setting that an older version lacked had its default.
-        settings = flatten(dataclasses.asdict(RunConfig())) | flatten(request["config"])
-        request["inputs"] = dict(request["inputs"])
-        _require_numbers(request, (), ("scored_in_training",))
-        request["earlier_inputs"] = dict(request.get("earlier_inputs", {}))
-    with _damage_in(folder.path / "result.json"):
-        status = str(result["status"])
-        _require_numbers(result, (), (*COSTS, "stolen_share", "hit_limit", "text_version"))
-        for timing in result.get("length_trial") or ():
-            _require_numbers(timing, ("input_tokens", "encode_seconds", "decode_seconds"))
-            timing["id"] = str(timing["id"])
-    papers = _read_papers(folder.path / "predictions.jsonl") or _read_papers(folder.path / METRICS)
-    if status == "finished" and (not papers or len(papers) != result.get("num_examples")):
-        status = "incomplete"
-    log = _kept_log(folder) or read_log(folder.events)
-    return Run(folder.arm, folder.seed, status, request, result, settings, papers, log)
-
-
-def _kept_log(folder: RunFolder) -> Log | None:
-    if (kept := folder.read(KEPT_CURVES)) is None:
-        return None
-    with _damage_in(folder.path / KEPT_CURVES):
-        curves = {name: {int(step): float(x) for step, x in kept[name].items()} for name in CURVES}
-    return Log(curves, None)
-
-
-def _read_papers(path: Path) -> list[dict[str, Any]]:
-    try:
-        # A run may be writing the last line at this moment.
-        whole = path.read_bytes().rpartition(b"\n")[0]
-    except FileNotFoundError:
-        return []
-    papers = []
-    for number, line in enumerate(whole.splitlines(), 1):
-        with _damage_in(path, f" at line {number}"):
-            papers.append(_paper(json.loads(line)))
-    return sorted(papers, key=lambda paper: (paper["id"], paper["reference_digest"]))
-
-
-def _paper(line: dict[str, Any]) -> dict[str, Any]:
-    _require_numbers(line, ("seconds", *rouge.KINDS), OPTIONAL_NUMBERS)
-    if "reference_digest" in line:
-        _require_numbers(line, ("reference_words", "summary_words"))
-        return line | {"id": str(line["id"])}
+def _about_texts(paper: dict[str, Any]) -> dict[str, int]:
     return {
-        **line,
-        **{f"{x}_digest": zlib.crc32(line[x].encode(errors="replace")) for x in TEXTS},
-        "id": str(line["id"]),
-        "reference_words": len(line["reference"].split()),
-        "summary_words": len(line["prediction"].split()),
-        **redundancy.repetition(line["prediction"]),
+        **{f"{x}_digest": zlib.crc32(paper[x].encode(errors="replace")) for x in TEXTS},
+        "reference_words": len(paper["reference"].split()),
+        "summary_words": len(paper["prediction"].split()),
     }
 
 
@@ -177,13 +170,12 @@ def _damage_in(path: Path, where: str = "") -> Iterator[None]:
     try:
         yield
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} is damaged{where} ({error!r}). Delete it to go on.") from error
+        advice = "Restore it, or move its run's folder elsewhere to report on the other runs."
+        raise UserError(f"{path} is damaged{where} ({error!r}). {advice}") from error
 
 
 def _place(run: Run) -> tuple[Any, ...]:
-    six = list(DESIGN.values())
-    rank = six.index(run.arm) if run.arm in six else len(six)
     # A sweep's points go in the order of their numbers: 64 before 128.
     parts = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?)", run.arm)
     name = [float(part) if i % 2 else part for i, part in enumerate(parts)]
-    return run.is_upper_bound, not run.has_model, rank, name, run.arm, run.seed
+    return run.traits.is_upper_bound, not run.has_model, name, run.arm, run.seed

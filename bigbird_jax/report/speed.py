@@ -3,17 +3,17 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from scipy import stats
 
-from bigbird_jax.report.arms import Arm, grouped, standing_for
-from bigbird_jax.report.inference import ALPHA, Effect, Estimate, Family
+from bigbird_jax.report.arms import Arm, grouped
+from bigbird_jax.report.inference import ALPHA, Estimate, Scores, critical_t
 from bigbird_jax.report.runs import Run
-from bigbird_jax.report.wording import BUSY
+from bigbird_jax.report.wording import counted, one_line
 from bigbird_jax.runtime import steal
 
+T = TypeVar("T")
 # The parts of a summary's time, as sums of the length trial's timings.
 PARTS = {
     "encoding": ("encode_seconds",),
@@ -24,16 +24,6 @@ PARTS = {
 LINEAR_WITHIN = 0.15
 # The clock's tick, which keeps the logarithm of a time finite.
 TICK = 1e-9
-
-
-@dataclasses.dataclass(frozen=True)
-class Shape:
-    """Of a distribution of seconds. Kurtosis is the excess over a normal distribution's."""
-
-    median: float
-    mean: float
-    skew: float | None
-    kurtosis: float | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,136 +39,91 @@ class Growth:
     @property
     def verdict(self) -> str:
         """What the exponent's interval allows one to say."""
-        if self.exponent.high < 1 - LINEAR_WITHIN:
-            return "less than linear"
-        if self.exponent.high <= 1 + LINEAR_WITHIN:
-            return "linear"
-        return "more than linear" if self.exponent.low > 1 else "undecided"
+        excess, margin = self.exponent.value - 1, self.exponent.margin
+        if excess + margin <= LINEAR_WITHIN:
+            return "less than linear" if excess + margin < -LINEAR_WITHIN else "linear"
+        return "more than linear" if excess > margin else "undecided"
 
 
 class Timing:
-    """Times that can be compared with one another."""
+    """Times that can be compared. `flaw` is why they say nothing of speed, if they do not."""
 
-    def __init__(self, arms: Sequence[Arm]) -> None:
-        self.arms = list(arms)
-        self.hardware, self.is_quick, self.is_busy = _conditions(arms[0].first)
-        self.flaw = "quick_compile was on" if self.is_quick else BUSY if self.is_busy else ""
-        """Why these times say nothing of speed, if they do not."""
-        self.seconds = {
-            arm.name: np.array([[x["seconds"] for x in run.papers] for run in arm.runs]).clip(TICK)
-            for arm in arms
-        }
-        self.shapes = {name: shape(x.ravel()) for name, x in self.seconds.items()}
-
-        named = [arm for name in ("full", "bigbird") for arm in standing_for(name, arms)]
-        self.baseline = (named or arms)[0]
-        fixed = [arm.name for arm in arms if not arm.has_model]
-        family = Family({name: np.log(x) for name, x in self.seconds.items()}, fixed)
-        self.log_ratios: dict[str, Effect] = {
-            arm.name: family.difference(arm.name, self.baseline.name)
-            for arm in arms
-            if arm is not self.baseline and not self.flaw
-        }
-
-        trials = {
-            arm.name: [x for run in arm.runs for x in run.result.get("length_trial") or ()]
-            for arm in arms
-        }
-        trials = {name: each for name, each in trials.items() if _by_paper(each)}
+    def __init__(self, arms: Sequence[Arm], baseline: Arm) -> None:
+        self.arms, self.baseline = list(arms), baseline if baseline in arms else arms[0]
+        self.hardware, self.flaw = _conditions(arms[0].first)
+        self.seconds = {arm: arm.scores("seconds").clip(TICK) for arm in arms}
+        self.medians = {arm: float(np.median(x)) for arm, x in self.seconds.items()}
+        fixed = [arm for arm in arms if not arm.first.has_model]
+        logs = Scores({arm: np.log(x) for arm, x in self.seconds.items()}, fixed)
+        others = [] if self.flaw else [arm for arm in arms if arm != self.baseline]
+        self.log_ratios = {x: logs.contrast({x: 1, self.baseline: -1}, len(others)) for x in others}
+        trials = {arm: papers for arm in arms if (papers := _length_trial(arm))}
         alpha = ALPHA / (len(trials) * len(PARTS) or 1)
         self.growth = {
-            name: {part: fit_growth(each, keys, alpha) for part, keys in PARTS.items()}
-            for name, each in trials.items()
+            arm: {part: fit_growth(papers, keys, alpha) for part, keys in PARTS.items()}
+            for arm, papers in trials.items()
         }
 
-    @property
-    def title(self) -> str:
-        """The hardware, and whether these are real timings."""
-        return self.hardware + ", with quick_compile" * self.is_quick + ", busy" * self.is_busy
+    def moments(self, arm: Arm) -> dict[str, float | None]:
+        """Of its seconds. Skew and excess kurtosis allow for the sample's size, and need four."""
+        # Imported late: it is slow to load, and the terminal's table does not need it.
+        from scipy import stats
 
-    def mixes_kernels(self, arm: Arm) -> bool:
-        """Whether comparing this arm with the baseline sets fused attention against unfused."""
-        return bool(arm.paths) and has_mixed_kernels([arm, self.baseline])
+        seconds = self.seconds[arm].ravel()
+        has_shape = len(seconds) >= 4 and np.ptp(seconds) > 1e-9 * seconds.max()
+        return {"median": self.medians[arm], "mean": float(seconds.mean())} | {
+            f.__name__: float(f(seconds, bias=False)) if has_shape else None
+            for f in (stats.skew, stats.kurtosis)
+        }
 
 
-def timings(arms: Sequence[Arm]) -> list[Timing]:
-    """The runs, parted by hardware and flaw. Real timings lead, those of the most transformers."""
-
-    def rank(timing: Timing) -> tuple[bool, int, int]:
-        transformers = sum(arm.first.system == "transformer" for arm in timing.arms)
-        return bool(timing.flaw), -transformers, -len(timing.arms)
-
-    groups: dict[tuple[str, bool, bool], list[Arm]] = {}
+def timings(arms: Sequence[Arm], baseline: Arm) -> list[Timing]:
+    """The timed runs, parted by hardware and flaw. Sound times of the most attention arms lead."""
+    groups: dict[tuple[str, str], list[Arm]] = {}
     for arm in arms:
-        for conditions, runs in grouped(arm.runs, _conditions).items():
-            groups.setdefault(conditions, []).append(Arm(arm.name, tuple(runs)))
-    return sorted(map(Timing, groups.values()), key=rank)
-
-
-def flaws(timings: Sequence[Timing]) -> str:
-    """What spoiled any of these times, as a clause; empty if nothing did."""
-    return ", or ".join(dict.fromkeys(timing.flaw for timing in timings if timing.flaw))
+        timed = [run for run in arm.runs if all(x.get("seconds") is not None for x in run.papers)]
+        for conditions, runs in grouped(timed, _conditions).items():
+            groups.setdefault(conditions, []).append(dataclasses.replace(arm, runs=tuple(runs)))
+    return sorted(
+        (Timing(each, baseline) for each in groups.values()),
+        key=lambda x: (bool(x.flaw), -sum(a.first.has_graph for a in x.arms), -len(x.arms)),
+    )
 
 
 def hardware(run: Run) -> str:
     """The machine in words. Runs with the same words were timed on the same kind of machine."""
     facts = run.environment
     if "backend" not in facts:
-        return f"the unrecorded hardware of {run.label}"
-    cores = facts.get("cores")
-    words = f"{facts.get('cpu') or 'an unnamed CPU'}, {cores} core{'s' * (cores != 1)}"
+        return one_line(f"the unrecorded hardware of {run}")
+    words = f"{facts.get('cpu') or 'an unnamed CPU'}, {counted(facts.get('cores') or 1, 'core')}"
     if facts["backend"] != "cpu" or facts.get("device_count", 1) > 1:
         words = f"{facts.get('device_count', 1)} x {facts.get('device')} ({words})"
     if facts.get("other_hardware"):
-        return f"the mixed hardware of {run.label} ({words}; {facts['other_hardware']})"
+        return one_line(f"the mixed hardware of {run} ({words}; {facts['other_hardware']})")
     processes = facts.get("process_count", 1)
-    return words + f", {processes} processes" * (processes > 1)
+    return f"{words}, {processes} processes" if processes > 1 else words
 
 
-def has_mixed_kernels(arms: Sequence[Arm]) -> bool:
-    """Whether some of their runs used a fused kernel and some did not."""
-    return len({path == "portable" for arm in arms for path in arm.paths}) > 1
-
-
-def shape(seconds: np.ndarray) -> Shape:
-    """Skew and kurtosis are corrected for the sample's size, and need four times that differ."""
-    skew = kurtosis = None
-    if len(seconds) >= 4 and np.ptp(seconds) > 1e-9 * seconds.max():
-        skew, kurtosis = (float(f(seconds, bias=False)) for f in (stats.skew, stats.kurtosis))
-    return Shape(float(np.median(seconds)), float(seconds.mean()), skew, kurtosis)
-
-
-def fit_growth(trial: Sequence[dict[str, Any]], keys: Sequence[str], alpha: float) -> Growth:
+def fit_growth(papers: Sequence[Sequence[dict]], keys: Sequence[str], alpha: float) -> Growth:
     """Least squares on logarithms. Seeds time the same cuts again, so they are averaged first."""
-    # Imported late: it is slow to load, and not every study has a length trial.
-    from statsmodels.regression.linear_model import OLS
-
-    papers = _by_paper(trial)
     points = [
         (number, length, np.mean([math.log(max(TICK, sum(x[k] for k in keys))) for x in repeats]))
         for number, timings in enumerate(papers)
         for length, repeats in grouped(timings, lambda x: x["input_tokens"]).items()
     ]
     paper_N, length_N, log_seconds_N = map(np.array, zip(*points, strict=True))
-    fit = OLS(log_seconds_N, np.c_[np.log(length_N), np.eye(len(papers))[paper_N]]).fit()
-    margin = float(np.ptp(fit.conf_int(alpha)[0])) / 2 if fit.df_resid else math.inf
+    design_NxK = np.c_[np.log(length_N), np.eye(len(papers))[paper_N]]
+    (slope, *_), squares, _, _ = np.linalg.lstsq(design_NxK, log_seconds_N)
+    freedom, margin = len(points) - len(papers) - 1, math.inf
+    if freedom:
+        variance = squares[0] / freedom * np.linalg.inv(design_NxK.T @ design_NxK)[0, 0]
+        margin = critical_t(alpha, freedom) * math.sqrt(variance)
     lengths = np.unique(length_N).tolist()
     seconds = [math.exp(log_seconds_N[length_N == length].mean()) for length in lengths]
-    return Growth(lengths, seconds, Estimate(float(fit.params[0]), margin))
+    return Growth(lengths, seconds, Estimate(float(slope), margin))
 
 
-def loess(x: np.ndarray, y: np.ndarray) -> np.ndarray | None:
-    """[points, 2]: Cleveland's robust local lines through the data, if there are enough."""
-    if len(np.unique(x)) < 6:
-        return None
-    from statsmodels.nonparametric.smoothers_lowess import lowess
-
-    with np.errstate(all="ignore"):
-        curve = lowess(y, x, frac=2 / 3, delta=0.01 * np.ptp(x))
-    return curve[np.isfinite(curve[:, 1])]
-
-
-def frontier(points: Mapping[str, tuple[float, float]]) -> list[str]:
+def frontier(points: Mapping[T, tuple[float, float]]) -> list[T]:
     """Of (seconds, score) points, those that no other matches in both and beats in one."""
     return [
         name
@@ -187,12 +132,15 @@ def frontier(points: Mapping[str, tuple[float, float]]) -> list[str]:
     ]
 
 
-def _conditions(run: Run) -> tuple[str, bool, bool]:
-    is_quick = bool(run.settings.get("quick_compile"))
-    return hardware(run), is_quick, not is_quick and steal.is_busy(run.result.get("stolen_share"))
+def _conditions(run: Run) -> tuple[str, str]:
+    flaw = "quick_compile was on" if run.settings["quick_compile"] else ""
+    if not flaw and steal.is_busy(run.result.get("stolen_share")):
+        flaw = f"the virtual machine's host took over {steal.TOLERATED:.0%} of the CPU time"
+    return hardware(run), flaw
 
 
-def _by_paper(trial: Sequence[dict[str, Any]]) -> list[list[dict[str, Any]]]:
+def _length_trial(arm: Arm) -> list[list[dict[str, Any]]]:
     """The timings of each paper that was timed at more than one length."""
+    trial = (x for run in arm.runs for x in run.result.get("length_trial") or ())
     papers = grouped(trial, lambda timing: timing["id"]).values()
     return [each for each in papers if len({x["input_tokens"] for x in each}) > 1]

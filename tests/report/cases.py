@@ -2,16 +2,15 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 
 import numpy as np
 
-from bigbird_jax.config import RunConfig, StudyConfig, arm_config
+from bigbird_jax.config import RunConfig, StudyConfig, arm_config, fields
+from bigbird_jax.config.systems import traits
 from bigbird_jax.metrics import rouge
-from bigbird_jax.report.arms import arms_by_sample
-from bigbird_jax.report.runs import read_runs
-from bigbird_jax.report.speed import timings
-from bigbird_jax.report.trial import Trial
+from bigbird_jax.report.study import Study
 from bigbird_jax.runtime.monitor import Monitor
 from bigbird_jax.study.run_folder import RunFolder
 
@@ -19,6 +18,8 @@ SIX = ("full", "bigbird", "bayes", "aft", "aft_sparse", "aft_bayes")
 MACHINE = {"backend": "cpu", "device": "cpu", "device_count": 1, "cpu": "Some CPU", "cores": 2}
 GPU = MACHINE | {"backend": "gpu", "device": "Some GPU"}
 WORDS = ("the", "cells", "of", "a", "mouse", "bind", "protein", "and", "we", "show", "in", "vivo")
+
+_traits = functools.cache(traits)
 
 
 def add_run(
@@ -37,13 +38,13 @@ def add_run(
     inputs=(),
     edit=lambda paper: paper,
     words=12,
+    request=(),
 ):
     """A finished run. `like` names the built-in arm whose config an arm of another name has."""
     folder = RunFolder(workdir, arm, seed)
     folder.path.mkdir(parents=True)
-    name = "@".join([like or arm, *(f"{key}={value}" for key, value in dict(settings).items())])
-    config = arm_config(StudyConfig(), name)
-    is_model = config.system == "transformer"
+    config = fields.changed(arm_config(StudyConfig(), like or arm), dict(settings))
+    is_model = _traits(config).has_model
     noise = np.random.default_rng([seed * is_model, *arm.encode()])
     lines = []
     for number in range(papers):
@@ -72,9 +73,13 @@ def add_run(
         "training documents": "all",
         **dict(inputs),
     }
-    request = {"config": dataclasses.asdict(config), "inputs": fingerprints, "code": {"a.py": "1"}}
-    request["shared"] = dataclasses.asdict(RunConfig())
-    folder.write("run.json", {"arm": arm, "seed": seed, "reused_code": False, **request})
+    shared = fields.changed(
+        RunConfig(), {k: x for k, x in dict(settings).items() if "report." in k}
+    )
+    record = {"arm": arm, "seed": seed, "reused_code": False, "code": {"a.py": "1"}}
+    record |= {"config": dataclasses.asdict(config), "shared": dataclasses.asdict(shared)}
+    record |= {"inputs": fingerprints, "traits": _traits(config)._asdict()}
+    folder.write("run.json", record | dict(request))
     trial = [
         {
             "id": f"paper-{number}",
@@ -112,6 +117,7 @@ def add_log(folder, steps=20):
         monitor.image(steps, "block_graph", noise.integers(0, 255, (8, 24, 3), np.uint8))
 
 
-def analysed(workdir):
-    """Each sample's trial and timings, with nothing drawn."""
-    return {Trial(arms): timings(arms) for arms in arms_by_sample(read_runs(workdir))}
+def only_sample(*workdirs, baseline=""):
+    """The analysis of runs that were all scored on the same papers, with nothing drawn."""
+    (sample,) = Study(workdirs, baseline).samples
+    return sample

@@ -1,6 +1,5 @@
 """The statistics, against SciPy, statsmodels and simulations whose truth is known."""
 
-import itertools
 import math
 
 import numpy as np
@@ -8,14 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
+from statsmodels.regression.linear_model import OLS
 from statsmodels.stats.power import TTestPower
 
-from bigbird_jax.report.arms import Arm
-from bigbird_jax.report.events import Log
-from bigbird_jax.report.inference import Family, mean_interval
-from bigbird_jax.report.runs import DESIGN, Run
-from bigbird_jax.report.speed import fit_growth, frontier, loess
-from bigbird_jax.report.trial import MEASURES, Trial, factor_contrasts
+from bigbird_jax.report.inference import Scores, mean_interval
+from bigbird_jax.report.speed import fit_growth, frontier
+from bigbird_jax.report.time_figures import loess
 from tests.report.cases import SIX
 
 
@@ -36,20 +33,26 @@ def simulate(random, seeds, seed_sd, papers=110, shared_sd=0):
     }
 
 
-def family_of(scores, **options):
-    return Family(scores, seeds={arm: range(len(x)) for arm, x in scores.items()}, **options)
+def planned(scores):
+    """The default plan: each arm less the baseline, corrected for their number."""
+    family = Scores(scores, seeds={arm: range(len(x)) for arm, x in scores.items()})
+    others = [arm for arm in scores if arm != "bigbird"]
+    return {arm: family.contrast({arm: 1, "bigbird": -1}, len(others)) for arm in others}
 
 
 def false_findings(seeds, seed_sd, found, studies=1000, shared_sd=0):
-    """The share of studies of identical arms in which any pair or any factor is `found`."""
+    """The share of studies of identical arms in which any planned comparison is `found`."""
     random = np.random.default_rng(0)
-    factors = list(factor_contrasts({k: x for k, x in DESIGN.items() if x in seeds}).values())
-    contrasts = [{a: 1, b: -1} for a, b in itertools.combinations(seeds, 2)] + factors
-    families = (
-        family_of(simulate(random, seeds, seed_sd, shared_sd=shared_sd), further=len(factors))
-        for _ in range(studies)
-    )
-    return np.mean([any(getattr(x.contrast(c), found) for c in contrasts) for x in families])
+    each = (planned(simulate(random, seeds, seed_sd, shared_sd=shared_sd)) for _ in range(studies))
+    return np.mean([any(getattr(x, found) for x in effects.values()) for effects in each])
+
+
+def difference(scores, arm, other, fixed=(), tests=1):
+    return Scores(scores, fixed).contrast({arm: 1, other: -1}, tests)
+
+
+def ends(estimate):
+    return estimate.value - estimate.margin, estimate.value + estimate.margin
 
 
 ONE, THREE = dict.fromkeys(SIX, 1), dict.fromkeys(SIX, 3)
@@ -72,23 +75,6 @@ def test_the_luck_that_a_seed_brings_to_every_arm_passes_for_no_difference():
     assert rate <= 0.05
 
 
-def test_the_whole_report_keeps_to_one_time_in_twenty_over_all_its_measures():
-    random, seeds, findings = np.random.default_rng(9), {"full": 1, "bigbird": 3, "bayes": 3}, []
-
-    def run(arm, seed, scores):
-        rows = zip(*(x[arm][seed].tolist() for x in scores.values()), strict=True)
-        papers = [dict(zip(scores, row, strict=True), prediction_digest="") for row in rows]
-        return Run(arm, seed, "finished", {"inputs": {}}, {}, {}, papers, Log({}, None))
-
-    for _ in range(400):
-        scores = {measure.key: simulate(random, seeds, 1, papers=15) for measure in MEASURES}
-        trial = Trial([Arm(x, [run(x, s, scores) for s in range(n)]) for x, n in seeds.items()])
-        effects = (trial.against(x, measure) for x in ("full", "bigbird") for measure in MEASURES)
-        findings.append(any(x.is_found for each in effects for x in each.values()))
-    print(f"false findings: {np.mean(findings):.1%}")
-    assert np.mean(findings) <= 0.05
-
-
 def test_papers_alone_would_mistake_a_lucky_seed_for_a_better_arm():
     rate = false_findings(MIXED, 0.3, "is_found_in_these_runs", studies=200)
     print(f"false findings: {rate:.1%}")
@@ -99,20 +85,20 @@ def test_papers_alone_would_mistake_a_lucky_seed_for_a_better_arm():
 def test_the_smallest_detectable_difference_is_found_about_four_times_in_five(seeds, seed_sd):
     random = np.random.default_rng(1)
     studies = [simulate(random, seeds, seed_sd) for _ in range(300)]
-    size = np.median([family_of(x).difference("bayes", "full").detectable for x in studies])
-    shifted = (family_of(x | {"bayes": x["bayes"] + size}) for x in studies)
-    power = np.mean([x.difference("bayes", "full").is_found for x in shifted])
+    size = np.median([planned(x)["bayes"].detectable for x in studies])
+    shifted = (planned(x | {"bayes": x["bayes"] + size}) for x in studies)
+    power = np.mean([x["bayes"].is_found for x in shifted])
     print(f"power: {power:.0%}")
     assert power == pytest.approx(0.8, abs=0.07)
 
 
-def test_with_one_seed_it_is_the_paired_t_test_corrected_for_every_pair():
+def test_with_one_seed_it_is_the_paired_t_test_with_bonferronis_correction():
     scores = simulate(np.random.default_rng(2), ONE, 0, papers=40)
     scores["bayes"] += 1
-    effect = Family(scores).difference("bayes", "full")
+    effect = difference(scores, "bayes", "full", tests=15)
     test = stats.ttest_rel(scores["bayes"][0], scores["full"][0])
     assert effect.p == pytest.approx(15 * test.pvalue)
-    assert (effect.low, effect.high) == pytest.approx(test.confidence_interval(1 - 0.05 / 15))
+    assert ends(effect) == pytest.approx(test.confidence_interval(1 - 0.05 / 15))
     assert effect.size == pytest.approx(test.statistic / math.sqrt(40))
     spread = (scores["bayes"] - scores["full"]).std(ddof=1)
     power = TTestPower().power(effect.detectable / spread, 40, 0.05 / 15)
@@ -120,36 +106,40 @@ def test_with_one_seed_it_is_the_paired_t_test_corrected_for_every_pair():
     assert not effect.counts_seeds
 
 
-def test_where_only_seeds_vary_it_is_tukeys_test_of_the_runs():
+def test_where_only_seeds_vary_it_is_the_t_test_of_the_runs():
     random = np.random.default_rng(3)
-    runs = {arm: np.array([-1.0, 0, 1]) + random.normal() for arm in "abc"}
+    runs = {arm: np.array([-1.0, 0, 1]) + random.normal() for arm in "ab"}
     scores = {arm: x[:, None] + 1e-6 * random.normal(size=(3, 20)) for arm, x in runs.items()}
-    effect = Family(scores).difference("a", "b")
-    interval = stats.tukey_hsd(*runs.values()).confidence_interval()
-    assert (effect.low, effect.high) == pytest.approx(
-        (interval.low[0, 1], interval.high[0, 1]), abs=1e-4
-    )
+    interval = stats.ttest_ind(*runs.values()).confidence_interval(1 - 0.05 / 3)
+    assert ends(difference(scores, "a", "b", tests=3)) == pytest.approx(interval, abs=1e-4)
+
+
+def test_papers_with_no_score_are_left_out_of_a_pair():
+    scores = simulate(np.random.default_rng(9), {"a": 1, "b": 1}, 0, papers=12)
+    whole = difference({arm: x[:, 2:] for arm, x in scores.items()}, "a", "b")
+    scores["a"][0, 0] = scores["b"][0, 1] = math.nan
+    assert vars(difference(scores, "a", "b")) == pytest.approx(vars(whole))
 
 
 def test_copies_of_a_run_are_neither_more_papers_nor_steady_seeds():
     scores = simulate(np.random.default_rng(4), {"lead": 1, "bayes": 1}, 0)
     copied = scores | {"lead": scores["lead"].repeat(3, 0)}
-    once, thrice = (Family(x, ["lead"]).difference("bayes", "lead") for x in (scores, copied))
+    once, thrice = (difference(x, "bayes", "lead", ["lead"]) for x in (scores, copied))
     assert vars(thrice) == pytest.approx(vars(once))
 
 
-def test_a_mean_has_the_bonferroni_t_interval_over_papers():
+def test_a_mean_has_the_t_interval_over_papers():
     scores = np.random.default_rng(5).normal(size=(3, 30))
-    interval = stats.ttest_1samp(scores.mean(0), 0).confidence_interval(1 - 0.05 / 7)
-    estimate = mean_interval(scores, 7)
-    assert (estimate.low, estimate.high) == pytest.approx(interval)
+    interval = stats.ttest_1samp(scores.mean(0), 0).confidence_interval()
+    estimate = mean_interval(scores)
+    assert ends(estimate) == pytest.approx(interval)
 
 
 @pytest.mark.parametrize(
     ("a", "b"), [([5.0], [1.0]), ([0.0] * 4, [0.0] * 4), ([0.3, 1.3, 2.3], [0.1, 1.1, 2.1])]
 )
 def test_a_gap_with_no_spread_is_no_finding(a, b):
-    effect = Family({"a": np.array([a]), "b": np.array([b])}).difference("a", "b")
+    effect = difference({"a": np.array([a]), "b": np.array([b])}, "a", "b")
     assert (effect.is_found, effect.p, effect.margin) == (False, None, math.inf)
 
 
@@ -159,7 +149,7 @@ def test_findings_do_not_depend_on_units_or_order(seed, count, scale, shift):
     random = np.random.default_rng(seed)
     scores, order = simulate(random, {"a": count, "b": 1}, 1, papers=9), random.permutation(9)
     changed = {arm: scale * x[::-1, order] + shift for arm, x in scores.items()}
-    before, after = Family(scores).difference("a", "b"), Family(changed).difference("b", "a")
+    before, after = difference(scores, "a", "b"), difference(changed, "b", "a")
     assert (-after.value, after.margin, after.p) == pytest.approx(
         (scale * before.value, scale * before.margin, before.p)
     )
@@ -168,16 +158,20 @@ def test_findings_do_not_depend_on_units_or_order(seed, count, scale, shift):
 def length_trial(random, exponent, noise):
     """Papers of unlike cost, of which the cheapest is too short for the longest cut."""
     return [
-        {"id": paper, "input_tokens": n, "s": cost * n**exponent * random.lognormal(0, noise)}
+        [
+            {"input_tokens": n, "s": cost * n**exponent * random.lognormal(0, noise)}
+            for n in (256, 512, 1024, 2048)[: 3 + paper]
+        ]
         for paper, cost in enumerate((1, 3, 9))
-        for n in (256, 512, 1024, 2048)[: 3 + paper]
     ]
 
 
-def test_the_exponents_interval_holds_the_truth_as_often_as_it_says():
-    random = np.random.default_rng(6)
-    fits = [fit_growth(length_trial(random, 1.4, 0.1), ["s"], 0.2).exponent for _ in range(400)]
-    assert np.mean([fit.low < 1.4 < fit.high for fit in fits]) == pytest.approx(0.8, abs=0.05)
+def test_the_exponents_interval_is_that_of_least_squares_with_an_intercept_for_each_paper():
+    trial = length_trial(np.random.default_rng(6), 1.4, 0.1)
+    points = [(paper, x) for paper, timings in enumerate(trial) for x in timings]
+    design = [[math.log(x["input_tokens"]), *np.eye(3)[paper]] for paper, x in points]
+    fit = OLS([math.log(x["s"]) for _, x in points], np.array(design)).fit()
+    assert ends(fit_growth(trial, ["s"], 0.2).exponent) == pytest.approx(fit.conf_int(0.2)[0])
 
 
 @pytest.mark.parametrize(
@@ -195,7 +189,7 @@ def test_growth_is_called_linear_only_when_the_interval_shows_it(exponent, noise
 
 
 def test_two_timings_give_a_slope_and_no_interval():
-    trial = [{"id": "a", "input_tokens": n, "s": n * n} for n in (10, 20)]
+    trial = [[{"input_tokens": n, "s": n * n} for n in (10, 20)]]
     growth = fit_growth(trial, ["s"], 0.05)
     assert (growth.exponent.value, growth.verdict) == (pytest.approx(2), "undecided")
 

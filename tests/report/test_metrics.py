@@ -7,13 +7,12 @@ from statistics import fmean
 
 import pytest
 
-from bigbird_jax.report.record import sample_record
+from bigbird_jax.report.build import sample_record
 from bigbird_jax.report.runs import read_runs
-from bigbird_jax.report.sections import _summaries
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.runtime.monitor import Monitor
 from experiments import report
-from tests.report.cases import add_log, add_run, analysed
+from tests.report.cases import add_log, add_run, only_sample
 
 
 def keep(workdir, target):
@@ -24,12 +23,21 @@ def test_runs_kept_one_by_one_give_the_same_statistics_with_no_text_or_path(tmp_
     whole, kept = tmp_path / "whole", tmp_path / "kept"
     for arm, seed in (("bigbird", 0), ("bigbird", 1), ("bayes", 0), ("lead", 0)):
         for workdir in (whole, tmp_path / "part"):
-            add_run(workdir, arm, seed, settings={"data.source": tmp_path / "papers"})
+            folder = add_run(
+                workdir,
+                arm,
+                seed,
+                settings={"data.source": str(tmp_path / "papers"), "model.init": "other"},
+                request={"plug_in_folders": [str(tmp_path)]},
+                edit=lambda paper: paper | {"references": ["a mouse", "a rat"]},
+            )
+            folder.write("model.json", {"architecture": {"encoder_layers": 2}})
         keep(tmp_path / "part", kept)
         shutil.rmtree(tmp_path / "part")
     keep(whole, kept)
 
-    (ours,), (theirs,) = ([sample_record(*x) for x in analysed(f).items()] for f in (kept, whole))
+    ours, theirs = (sample_record(only_sample(folder)) for folder in (kept, whole))
+    assert ours["attention"]["bayes"]["flops"]
     for record in (ours, theirs):
         assert record["redundancy"].pop("(the references)")["summary_words"] == 12
     assert ours == theirs
@@ -37,7 +45,7 @@ def test_runs_kept_one_by_one_give_the_same_statistics_with_no_text_or_path(tmp_
     assert "mouse" in (whole / "bayes/seed_0/predictions.jsonl").read_text()
     assert "mouse" not in contents
     assert str(tmp_path) not in contents
-    assert _summaries(*analysed(kept)) == []
+    assert only_sample(kept).examples() == []
 
 
 def test_kept_curves_are_the_logs_finite_points_and_outlast_it(tmp_path):
@@ -56,7 +64,7 @@ def test_kept_curves_are_the_logs_finite_points_and_outlast_it(tmp_path):
     path = kept / "bayes/seed_0/curves.json"
     path.write_text(path.read_text().replace('"5"', '"five"'))
     with pytest.raises(UserError, match=r"curves\.json is damaged"):
-        read_runs(kept)
+        report.main([str(kept)])
 
 
 def test_keeping_metrics_overwrites_no_other_run(tmp_path):

@@ -15,7 +15,8 @@ from bigbird_jax.config.loading import run_config
 from bigbird_jax.data.corpus import Corpus
 from bigbird_jax.report.build import write_report
 from bigbird_jax.report.events import read_log
-from bigbird_jax.report.table import format_results
+from bigbird_jax.report.ranking import terminal_text
+from bigbird_jax.report.study import Study
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.study import processes, worker
 from bigbird_jax.study.dry_run import dry_run
@@ -96,9 +97,9 @@ class TestTheStudy:
                 assert set(text.splitlines()) <= set(candidates(ARTICLES[wanted["id"]]))
 
     def test_the_oracle_is_marked_wherever_it_is_shown(self, study):
-        workdir, results = study
+        workdir, _ = study
         marked = "oracle_sentences (upper bound)"
-        assert marked in format_results(results)
+        assert marked in terminal_text(Study([workdir]))
         assert all(x["upper_bound"] for x in predictions_of(workdir, "oracle_sentences"))
         page = write_report(workdir).read_text()
         assert "oracle_sentences" not in page.replace(marked, "").replace(

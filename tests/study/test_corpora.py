@@ -5,9 +5,8 @@ import pytest
 from bigbird_jax.config import RunConfig, fields
 from bigbird_jax.config.systems import hit_limit
 from bigbird_jax.report.caveats import caveats
-from bigbird_jax.report.runs import read_runs
+from bigbird_jax.report.study import Study
 from bigbird_jax.text import TEXT_VERSION
-from tests.report.cases import analysed
 from tests.study.cases import json_lines, predictions_of, rows_of, run
 
 
@@ -28,7 +27,7 @@ def test_the_best_reference_counts_and_papers_seen_in_training_are_flagged(tmp_p
     row = rows_of(workdir)["lead"]
     assert (row["rouge1"], row["text_version"], row["hit_limit"]) == (100, TEXT_VERSION, None)
     assert [x["best_reference"] for x in predictions_of(workdir, "lead")] == [1, 1, 1]
-    report = " ".join(caveats(read_runs(workdir), analysed(workdir)))
+    report = " ".join(caveats(Study([workdir])))
     for text in (process.stderr, process.stdout, report):
         assert "2 of the scored" in " ".join(text.split())
 

@@ -54,13 +54,13 @@ def test_the_output_has_the_device_the_table_and_the_caveat(study):
     workdir, process = study
     assert "Device: " in process.stderr
     assert "cannot rank the arms" in process.stdout
-    line = next(line for line in process.stdout.splitlines() if line.startswith("bigbird"))
+    line = next(x for x in process.stdout.splitlines()[-2:] if x.startswith("bigbird"))
     assert line.split()[2] == f"{rows_of(workdir)['bigbird']['rouge1']:.1f}"
 
 
 def test_the_grid_ends_with_a_report_of_its_runs_and_their_trial_of_lengths(study):
     workdir, process = study
-    assert process.stdout.endswith(f"Report: {workdir / 'report.html'}\n")
+    assert f"Report: {workdir / 'report.html'}\n" in process.stdout
     assert 'id="growth"' in (workdir / "report.html").read_text("utf-8")
     # The papers have 85 tokens, and so do not fill the third length, 128.
     trial = rows_of(workdir)["bigbird"]["length_trial"]
@@ -114,7 +114,7 @@ def test_finished_runs_are_skipped_and_others_keep_their_rows(study, copy):
 
 def test_rows_that_were_scored_on_other_papers_are_marked(copy):
     process = run(copy, "lead", "--config.eval.seed=1")
-    assert "scored on different papers: lead | bigbird" in " ".join(process.stdout.split())
+    assert "different papers: bigbird (3 test papers) | lead" in " ".join(process.stdout.split())
 
 
 def test_a_runs_folder_summarizes_elsewhere_as_it_did_in_the_grid(study, tmp_path):

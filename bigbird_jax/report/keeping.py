@@ -5,11 +5,12 @@ import math
 from pathlib import Path
 from typing import Any
 
-from bigbird_jax.report.runs import KEPT_CURVES, METRICS, TEXTS, read_runs
+from bigbird_jax.report.runs import KEPT_CURVES, KEPT_PAPERS, TEXTS, read_runs
 from bigbird_jax.runtime import files
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.study.run_folder import RunFolder
 
+DROPPED = (*TEXTS, "references")
 PATHS = {"data": ("source", "cache_dir", "tfds_dir"), "model": ("init",)}
 
 
@@ -28,18 +29,21 @@ def keep_metrics(workdir: Path, target: Path) -> list[str]:
             )
     for run, folder in zip(runs, folders, strict=True):
         folder.path.mkdir(parents=True, exist_ok=True)
-        papers = ({k: x for k, x in paper.items() if k not in TEXTS} for paper in run.papers)
-        files.write_text(folder.path / METRICS, "".join(json.dumps(x) + "\n" for x in papers))
+        papers = run.papers_with_repetition
+        lines = (json.dumps({k: x[k] for k in x if k not in DROPPED}) + "\n" for x in papers)
+        files.write_text(folder.path / KEPT_PAPERS, "".join(lines))
         curves = {
             name: {step: x for step, x in curve.items() if math.isfinite(x)}
             for name, curve in run.log.curves.items()
         }
         if any(curves.values()):
             folder.write(KEPT_CURVES, curves)
+        if card := run.folder.read("model.json"):
+            folder.write("model.json", {"architecture": card["architecture"]})
         configs = {x: _portable(run.request[x]) for x in ("config", "shared") if x in run.request}
-        folder.write("run.json", run.request | configs)
+        folder.write("run.json", run.request | configs | {"plug_in_folders": []})
         folder.write("result.json", run.result)
-    return [run.label for run in runs]
+    return list(map(str, runs))
 
 
 def _portable(config: dict[str, Any]) -> dict[str, Any]:
