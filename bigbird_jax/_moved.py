@@ -26,6 +26,7 @@ MOVED = {
     "panels": "attention.panels",
     "report.metrics": "report.keeping",
     "steal": "runtime.steal",
+    "study.multihost": "study.grid",
     "summarizer": "systems.summarizer",
     "systems.lead": "systems.extractive",
     "systems.predictor": "systems.card",

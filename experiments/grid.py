@@ -8,12 +8,15 @@ The same command again skips the runs that are finished, and resumes the rest.
 Exit status: 0 if every run finished, 1 if one did not, and 2 for a mistake in the command.
 """
 
+import dataclasses
+import functools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from bigbird_jax import cli
 from bigbird_jax.config import StudyConfig
+from bigbird_jax.config.arms import check_study
 from bigbird_jax.runtime.errors import UserError
 
 
@@ -32,6 +35,13 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--prepare", action="store_true", help="download and tokenize, and make no run"
     )
+    parser.add_argument(
+        "--predictions",
+        action="append",
+        default=[],
+        metavar="NAME=FILE",
+        help="also score a file of `id` and `prediction`, as the arm NAME; may be repeated",
+    )
     parser.add_argument("--task", type=int, metavar="N", help="make only run N, counting from 0")
     parser.add_argument(
         "--no-report", action="store_true", help="leave report.html to experiments.report"
@@ -46,20 +56,17 @@ def main(argv: Sequence[str]) -> int:
         help="where process 0 listens; with `auto`, JAX finds all three, as on a TPU slice",
     )
     arguments, study = cli.parse_with_config(parser, argv)
+    study = functools.reduce(_with_outside_arm, arguments.predictions, study)
 
     # Imported late, so that --help and a mistyped field need not wait for JAX.
     import jax
 
     from bigbird_jax.runtime.hosts import find_hosts
-    from bigbird_jax.study.grid import prepare_grid, run_grid
-    from bigbird_jax.study.multihost import run_grid_on_hosts
-    from bigbird_jax.study.plan import chosen
+    from bigbird_jax.study.grid import prepare_grid, run_grid_on_hosts
     from bigbird_jax.study.reuse import OnCodeChange
 
     # This process only traces shapes. A TPU serves one process at a time, and the workers need it.
     jax.config.update("jax_platforms", "cpu")
-    pairs = [(arm, seed) for seed in study.seeds for arm in study.arms]
-    pairs = chosen(pairs, arguments.task)
     if arguments.dry_run:
         print(_listing(study, arguments.processes, arguments.task))
         return 0
@@ -72,19 +79,27 @@ def main(argv: Sequence[str]) -> int:
         prepare_grid(study, workdir, on_code_change)
         return 0
     hosts = find_hosts(arguments.coordinator, arguments.processes, arguments.process_id)
-    if hosts.count > 1:
-        results, finished = run_grid_on_hosts(study, workdir, hosts, on_code_change, arguments.task)
-    else:
-        results = run_grid(study, workdir, on_code_change, arguments.task)
-        asked = [run for run in results["runs"] if (run["arm"], run["seed"]) in pairs]
-        finished = all(run["status"] == "finished" for run in asked)
-    if results is not None:
+    results, finished = run_grid_on_hosts(study, workdir, hosts, on_code_change, arguments.task)
+    if results:
         print(
             f"Summaries are in {workdir}/ARM/seed_N/predictions.jsonl, and figures in results.json."
         )
         print(f"Curves: tensorboard --logdir {workdir / 'tensorboard'}", flush=True)
         _report(workdir.expanduser(), writes_page=not arguments.no_report)
     return int(not finished)
+
+
+def _with_outside_arm(study: StudyConfig, flag: str) -> StudyConfig:
+    name, _, file = flag.partition("=")
+    if not name or not file:
+        raise UserError(f"--predictions takes NAME=FILE, such as theirs=out.jsonl, not {flag!r}.")
+    if name in {arm.split("@")[0] for arm in study.arms}:
+        raise UserError(f"--predictions {flag}: the study has an arm {name}. Choose another name.")
+    arm = study.overrides.get(name, {}) | {"system": "outside", "predictions": file}
+    overrides = study.overrides | {name: arm}
+    study = dataclasses.replace(study, arms=(*study.arms, name), overrides=overrides)
+    check_study(study)
+    return study
 
 
 def _report(workdir: Path, writes_page: bool) -> None:
@@ -115,9 +130,8 @@ def _listing(study: StudyConfig, processes: int, task: int | None) -> str:
         raise UserError(f"--processes must be at least 1, not {processes}.")
     local = study.parallel.devices or probe_environment()["device_count"]
     rows = [["arm", "seed", "task", "parameters", "devices", "state GB", "step GB", "total GB"]]
-    for number, (arm, seed, size) in chosen(
-        list(enumerate(dry_run(study, local, processes))), task
-    ):
+    runs = dry_run(study, local, processes)
+    for number, (arm, seed, size) in chosen(list(enumerate(runs)), task):
         cells = ["-"] * 5
         if size is not None:
             memory = (size.state_bytes, size.step_bytes, size.state_bytes + size.step_bytes)
@@ -125,7 +139,7 @@ def _listing(study: StudyConfig, processes: int, task: int | None) -> str:
         rows.append([arm, str(seed), str(number), *cells])
     notes = [
         "Memory is for each device, in training. The state is exact, and the step an estimate.",
-        f"Scored on the {study.eval.split} split. Runs: {len(study.arms) * len(study.seeds)}",
+        f"Scored on the {study.eval.split} split. Runs: {len(runs)}",
     ]
     return "\n".join([*align(rows), "", *notes])
 

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bigbird_jax.attention import selectors
 from bigbird_jax.attention.backends.portable import PORTABLE, Portable
 from bigbird_jax.attention.blocks import Tokens, to_blocks
 from bigbird_jax.attention.graph import BlockPattern, Graph, build_graph, valid_picks
@@ -18,7 +17,14 @@ from bigbird_jax.attention.head import Head, Origin
 from bigbird_jax.attention.partial import merge
 from bigbird_jax.attention.plugin import describe, for_head
 from bigbird_jax.attention.problem import KEEP_PICKS, BlockList, Problem, keep_picks
-from bigbird_jax.attention.selectors import AttendingSelector, Selection, Selector, published
+from bigbird_jax.attention.selectors import (
+    POSITIONAL,
+    AttendingSelector,
+    Selection,
+    Selector,
+    none,
+    published,
+)
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.runtime.plugins import name_of
 
@@ -94,7 +100,7 @@ def _attend_sparse(
     picks_PxNxM = keep_picks(picks_PxNxM)
 
     fixed_PxNxM = graphs.fixed_NxM.repeat(problem.num_heads, axis=0)
-    extra_PxNxM = picks_PxNxM[:, :, :0] if picking.selector is selectors.none else picks_PxNxM
+    extra_PxNxM = picks_PxNxM[:, :, :0] if picking.selector is none else picks_PxNxM
     blocks = BlockList(jnp.concatenate([fixed_PxNxM, extra_PxNxM], axis=2), graphs.global_rows_G)
     if not remainder:
         return backend.output(problem, blocks, known), picks_PxNxM
@@ -123,7 +129,7 @@ def _select(backend: Portable, problem: Problem, picking: Picking, graphs: Graph
     def one_head(number: Array, tokens: Tokens) -> Selection:
         origin = Origin(backend, problem, number, tokens.in_blocks(problem.block_size))
         graph = jax.tree.map(lambda x: x[number // problem.num_heads], graphs)
-        if not problem.causal or picking.prefill or picking.selector in selectors.POSITIONAL:
+        if not problem.causal or picking.prefill or picking.selector in POSITIONAL:
             return pick(origin, graph)
 
         def pick_from_the_past(row: Array) -> Array:

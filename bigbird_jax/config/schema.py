@@ -277,7 +277,7 @@ class EvalConfig:
     timing_tokens: int = timing(32, "The fixed length of those papers' summaries.", at_least=1)
     metrics: tuple[str, ...] = setting(
         ("rouge1", "rouge2", "rougeL", "rougeLsum"),
-        "Built-in metrics or module:function. ROUGE is always scored.",
+        "novel_bigrams, repetition or module:function. ROUGE is always scored.",
         changes="scoring",
         read_by_all=True,
     )
@@ -350,6 +350,13 @@ class RunConfig:
     )
     system_options: dict[str, Any] = options(help="An option of the system.", read_by_all=True)
     display_name: str = harmless("", "What the report calls the arm.", kw_only=True)
+    predictions: str = decoding(
+        "",
+        "Set by --predictions: the file that an outside arm's summaries are in.",
+        fingerprint="outside summaries",
+        is_path=True,
+        kw_only=True,
+    )
     lead_sentences: int = decoding(6, "The N of Lead-N.", at_least=1)
     quick_compile: bool = setting(False, "Compile sooner and run slower: not for timings.")
     compile_cache: bool = harmless(

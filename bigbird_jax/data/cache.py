@@ -7,6 +7,7 @@ import json
 import os
 import sqlite3
 import weakref
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,10 +18,12 @@ T = TypeVar("T")
 
 # (the list's name, the row)
 Rows = Iterable[tuple[str, bytes]]
+# The bytes of SQLite's header that it leaves to the user, as `user_version`.
+CHECKSUM = slice(60, 64)
 
 
 def entry(folder: Path, kind: str, depends_on: Any, rows: Callable[[], Rows]) -> Path:
-    """The file that holds `rows()`, built now unless it is there. It is never half there."""
+    """The file that holds `rows()`, built now unless it is there and undamaged."""
     key = hashlib.sha256(json.dumps([depends_on, _code()]).encode()).hexdigest()[:20]
     path = folder / f"{kind}-{key}.sqlite"
     if not _is_whole(path):
@@ -64,6 +67,9 @@ def _build(path: Path, partial: Path, rows: Rows) -> None:
                 )
                 lengths[name] = lengths.get(name, 0) + 1
             database.commit()
+        with partial.open("r+b") as file:
+            file.seek(CHECKSUM.start)
+            file.write(_checksum(partial))
         partial.replace(path)
     except sqlite3.OperationalError as error:
         raise OSError(0, str(error), os.fspath(path)) from error
@@ -79,11 +85,19 @@ def _connect(path: Path) -> sqlite3.Connection:
 
 def _is_whole(path: Path) -> bool:
     try:
-        with contextlib.closing(_connect(path)) as database:
-            database.execute("SELECT list FROM rows LIMIT 1").fetchone()
-    except sqlite3.DatabaseError:
+        with path.open("rb") as file:
+            return file.read(CHECKSUM.stop)[CHECKSUM] == _checksum(path)
+    except FileNotFoundError:
         return False
-    return True
+
+
+def _checksum(path: Path) -> bytes:
+    """Of all the file's bytes but the checksum's own."""
+    with path.open("rb") as file:
+        checksum = zlib.crc32(file.read(CHECKSUM.stop)[: CHECKSUM.start])
+        while piece := file.read(2**16):
+            checksum = zlib.crc32(piece, checksum)
+    return checksum.to_bytes(4)
 
 
 @functools.cache

@@ -56,7 +56,7 @@ def _read(
             is_one_paper = isinstance(item, Pair) or (len(items) > 1 and item.suffix == ".json")
             count = 0
             try:
-                for record in _records(item, config, notes):
+                for record in file_records(item, config, notes):
                     count += 1
                     yield record
             except UserError as error:
@@ -80,8 +80,10 @@ def _pair_record(pair: Pair, config: DataConfig, notes: list[str]) -> Record | S
     }
 
 
-def _records(file: File | Pair, config: DataConfig, notes: list[str]) -> Iterator[Record | Skipped]:
-    """The contents tell the format, since names such as train.txt do not."""
+def file_records(
+    file: File | Pair, config: DataConfig, notes: list[str]
+) -> Iterator[Record | Skipped]:
+    """The file's records. The contents tell the format, since names such as train.txt do not."""
     if isinstance(file, Pair):
         return iter([_pair_record(file, config, notes)])
     start = first_bytes(file)

@@ -9,6 +9,7 @@ from bigbird_jax.text.stems import stemming_tokenizer
 
 KINDS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 NAMES = tuple(kind + part for kind in KINDS for part in ("", "_precision", "_recall"))
+LABELS = {k: {"label": k.replace("rouge", "ROUGE-"), "higher_is_better": True} for k in KINDS}
 
 
 def rouge(reference: str, prediction: str) -> dict[str, float]:

@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import platform
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ def write_text(path: Path, text: str) -> None:
 
 def write_bytes(path: Path, content: bytes) -> None:
     """Replaces the file in one step."""
+    _sweep(path.parent)
     partial = path.with_name(f".{path.name}.{platform.node()}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
@@ -28,6 +30,21 @@ def write_bytes(path: Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _sweep(folder: Path) -> None:
+    """Removes what killed writers left half written. Another host's is left for an hour."""
+    for partial in folder.glob(".*.*.partial"):
+        writer, _, process = partial.stem.rpartition(".")
+        with contextlib.suppress(OSError):
+            try:
+                if writer.endswith(f".{platform.node()}") and process.isdigit():
+                    os.kill(int(process), 0)  # This sends nothing, and asks whether it lives.
+                is_left = time.time() - partial.stat().st_mtime > 3600
+            except ProcessLookupError:
+                is_left = True
+            if is_left:
+                partial.unlink()
 
 
 def write_json(path: Path, value: Any) -> None:

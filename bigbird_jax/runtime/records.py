@@ -11,14 +11,21 @@ from bigbird_jax.runtime.errors import UserError
 FORMAT_VERSION = 1
 
 
+class DamagedError(UserError):
+    """A record that cannot be read."""
+
+    def __init__(self, path: Path, reason: object) -> None:
+        super().__init__(f"{path} is damaged ({reason}). Run its grid again, which rebuilds it.")
+
+
 def arm_path(workdir: Path, arm: str) -> Path:
     """The folder that holds an arm's runs, each as seed_N."""
     return workdir / urllib.parse.quote(arm, safe="@=:,+")
 
 
-def run_paths(workdir: Path) -> list[Path]:
+def run_paths(workdir: Path, holding: str = "run.json") -> list[Path]:
     """The folders of the runs that have been started. There are none if it is no work folder."""
-    return [path.parent for path in sorted(workdir.glob("*/seed_*/run.json"))]
+    return sorted({path.parent for path in workdir.glob(f"*/seed_*/{holding}")})
 
 
 def namesake(workdir: Path, arm: str) -> Path | None:
@@ -46,7 +53,7 @@ def read_record(path: Path) -> dict[str, Any] | None:
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} is damaged ({error!r}). Delete it to go on.") from error
+        raise DamagedError(path, repr(error)) from error
     if newer:
         raise UserError(f"{path} was written by a newer bigbird-jax. Upgrade to open it.")
     return contents

@@ -9,7 +9,7 @@ from bigbird_jax.config import Architecture, RunConfig, StudyConfig, arm_config
 from bigbird_jax.config.systems import has_model, system_class
 from bigbird_jax.models.layers import Dropout
 from bigbird_jax.models.spec import Params, Spec
-from bigbird_jax.study.plan import naming_arm
+from bigbird_jax.study.plan import naming_arm, run_list
 from bigbird_jax.systems.starts import find_run
 from bigbird_jax.training.sharding import devices_used, map_named, share_of, split_axis
 from bigbird_jax.training.step import initial_state
@@ -41,7 +41,7 @@ def dry_run(
             # A count in the config holds even if this machine has fewer, to plan for another.
             available = config.parallel.devices or local_devices
             sizes[arm] = size(config, shape, processes * devices_used(config, available, processes))
-    return [(arm, seed, sizes.get(arm)) for seed in study.seeds for arm in study.arms]
+    return [(arm, seed, sizes.get(arm)) for arm, seed in run_list(study)]
 
 
 def size(config: RunConfig, shape: Architecture, devices: int) -> Size:

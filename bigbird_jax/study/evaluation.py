@@ -10,9 +10,17 @@ from bigbird_jax.config.systems import hit_limit, is_upper_bound
 from bigbird_jax.data.documents import Document
 from bigbird_jax.metrics import rouge
 from bigbird_jax.metrics.redundancy import against_article
+from bigbird_jax.runtime.monitor import Monitor
 from bigbird_jax.study.run_folder import RunFolder
 from bigbird_jax.systems.base import RunContext, System, summary_of
 from bigbird_jax.text import TEXT_VERSION
+
+# What a line of predictions.jsonl may hold besides the metrics.
+LINE_KEYS = (
+    *("id", "reference", "references", "best_reference", "prediction", "process", "seconds"),
+    *("loss", "loss_tokens", "article_words", "new_1grams", "new_2grams", "new_3grams"),
+    *("article_tokens", "input_tokens", "output_tokens", "encode_seconds"),
+)
 
 
 def predict(
@@ -50,7 +58,7 @@ def _line(system: System, context: RunContext, document: Document) -> dict[str, 
         "hit_limit": hit_limit(config, summary.details.get("output_tokens", 0)),
         "upper_bound": is_upper_bound(config),
         "text_version": TEXT_VERSION,
-        "seconds": span.seconds,
+        "seconds": None if system.IS_OUTSIDE else span.seconds,
         "process": context.hosts.rank,
         **summary.details,
         **against_article(document.article, summary.text),
@@ -73,6 +81,7 @@ def aggregate(predictions: Sequence[dict[str, Any]]) -> dict[str, Any]:
         return [prediction[name] for prediction in predictions]
 
     loss = perplexity = None
+    seconds = column("seconds")
     if predictions[0]["loss"] is not None:
         loss = statistics.fmean(column("loss"), column("loss_tokens"))
         perplexity = math.exp(loss) if loss < 700 else None
@@ -82,5 +91,13 @@ def aggregate(predictions: Sequence[dict[str, Any]]) -> dict[str, Any]:
         "hit_limit": None if predictions[0]["hit_limit"] is None else sum(column("hit_limit")),
         "eval_loss": loss,
         "perplexity": perplexity,
-        "seconds_per_summary": statistics.fmean(column("seconds")),
+        "seconds_per_summary": None if None in seconds else statistics.fmean(seconds),
+        "metrics": rouge.LABELS,
     }
+
+
+def show_figures(monitor: Monitor, result: dict[str, Any], names: Sequence[str]) -> None:
+    """Logs these of a run's results to TensorBoard."""
+    group = "results_upper_bound" if result.get("upper_bound") else "results"
+    figures = {f"{group}/{name}": result[name] for name in names if result[name] is not None}
+    monitor.scalars(result["steps"] or 0, figures)

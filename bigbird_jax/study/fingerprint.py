@@ -1,76 +1,181 @@
-"""Fingerprints of the code that a run's numbers come from: this library's, and the user's own."""
+"""Fingerprints of the code that a run's numbers come from: this library's, and the user's own.
+
+A run uses its plug-ins' modules, and all that they import. Nothing is run to find them.
+"""
 
 import ast
+import functools
+import hashlib
 import importlib.machinery
 import importlib.util
-import sys
+import pkgutil
+import re
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from bigbird_jax.attention.mixers import MIXERS
+from bigbird_jax.attention.selectors import SELECTORS
 from bigbird_jax.config import RunConfig, plugins
-from bigbird_jax.runtime import files
+from bigbird_jax.config.systems import reads
+from bigbird_jax.runtime.plugins import is_import_path
+from bigbird_jax.systems import SYSTEMS
 
 PACKAGE = Path(__file__).resolve().parents[1]
-# No run uses these for its numbers. What a config file sets is compared as settings.
-COMPUTE_NOTHING = (
-    "cli.py",
-    "bench",
-    "configs",
-    "experiments",
-    "report",
-    "selection",
-)
+BACKENDS = "bigbird_jax.attention.backends"
+# What these modules produce is itself compared: the settings, and the documents.
+COMPARED_BY_OUTPUT = ("config.schema", "config.arms", "config.loading", "data.sources")
+BUILT_IN = {name: plug_in.__module__ for name, plug_in in (MIXERS | SELECTORS).items()}
+# A string, which is kept, or a comment.
+CPP_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
+
+
+class Source(NamedTuple):
+    """What a Python file says, apart from its comments, docstrings and layout."""
+
+    digest: str
+    imports: dict[str, list[str]]
+    """The dotted paths that it imports, by the name that they are bound to."""
+    strings: set[str]
+    is_listing: bool
+    """Whether it is a package that defines no function or class, and only lists others'."""
 
 
 def fingerprint(config: RunConfig) -> dict[str, str]:
     """A digest of each source file, by the file's name in the library, or its module's name."""
-    code = sorted(path for suffix in ("py", "cc", "h") for path in PACKAGE.rglob(f"*.{suffix}"))
-    library = (path.relative_to(PACKAGE) for path in code)
-    sources = {
-        f"bigbird_jax/{x}": PACKAGE / x for x in library if x.parts[0] not in COMPUTE_NOTHING
-    }
-    for name in plugins.users_own(config):
-        _add_module(name.partition(":")[0], name.replace(":", ".").partition(".")[0], sources)
-    return {name: files.digest(path) for name, path in sources.items()}
+    roots = ["bigbird_jax.study.evaluation", *plugins.users_own(config)]
+    roots += [SYSTEMS[config.system]] if config.system in SYSTEMS else []
+    if config.system not in SYSTEMS or reads(config, "attention.mixer"):
+        attention = config.attention.mixer, config.attention.graph
+        roots += [BUILT_IN[name] for name in attention if name in BUILT_IN]
+    digests = _digests(roots)
+    if "bigbird_jax/attention/backends/__init__.py" in digests:
+        digests |= _back_ends(digests)
+    # The worker imports what any run may need, and so counts without its imports.
+    worker = _read(PACKAGE / "study/worker.py", "bigbird_jax.study.worker")
+    return digests | {"bigbird_jax/study/worker.py": worker.digest}
 
 
-def _add_module(name: str, own_package: str, sources: dict[str, Path]) -> None:
-    """The module, its parents, and all they import that is not someone else's installed package."""
-    search: list[str] | None = None
-    parts = name.split(".")
-    for depth in range(1, len(parts) + 1):
-        module = ".".join(parts[:depth])
-        # Neither call runs any of the module's code.
-        spec = importlib.machinery.PathFinder.find_spec(parts[depth - 1], search)
-        if spec is None and depth == 1 and module and module not in sys.builtin_module_names:
-            spec = importlib.util.find_spec(module)
+def code_of(name: str, plug_in: Any) -> str:
+    """One digest of a plug-in's name, its module, and all that this imports."""
+    root = name if is_import_path(name) else plug_in.__module__
+    return _digest(repr((name, sorted(_digests([root]).items()))))
+
+
+def _back_ends(used: dict[str, str]) -> dict[str, str]:
+    """All of them, since a run may resume on any device, less the kernels of other mixers."""
+    folder = PACKAGE / "attention" / "backends"
+    digests = _digests(f"{BACKENDS}.{x.name}" for x in pkgutil.iter_modules([str(folder)]))
+    unused = tuple(x for x in MIXERS if f"{BUILT_IN[x].replace('.', '/')}.py" not in used)
+    for path in sorted(folder.rglob("*")):
+        if path.suffix in (".cc", ".cu", ".h") and not path.name.startswith(unused):
+            code = CPP_COMMENT.sub(r" \1", path.read_bytes().decode())
+            digests[str(path.relative_to(PACKAGE.parent))] = _digest(" ".join(code.split()))
+    return digests
+
+
+def _digests(roots: Iterable[str]) -> dict[str, str]:
+    """Of the modules on these dotted paths and all that they import, less others' packages."""
+    waiting = {root.replace(":", ".") for root in roots}
+    own = {name.partition(".")[0] for name in waiting}
+    digests, seen = dict[str, str](), set[str]()
+    while waiting := waiting - seen:
+        seen.add(name := waiting.pop())
+        if name.partition(".")[0] == "bigbird_jax":
+            waiting |= _visit_library(name, digests)
+            continue
+        for module, path in _files_on(name, own):
+            source = _read(path, module)
+            digests[module] = source.digest
+            # A user's code may also call a built-in by its name.
+            named = (BUILT_IN[x] for x in source.strings & BUILT_IN.keys())
+            waiting = waiting.union(named, *source.imports.values())
+    return digests
+
+
+def _visit_library(name: str, digests: dict[str, str]) -> set[str]:
+    """Notes the digest of the file that defines this name, and returns what that file needs."""
+    module, path, file = _library_file(name)
+    if module.removeprefix("bigbird_jax.") in COMPARED_BY_OUTPUT:
+        return set()
+    source, wanted = _read(path, module), name.removeprefix(module).lstrip(".").partition(".")[0]
+    if source.is_listing and wanted in source.imports:
+        return set(source.imports[wanted])
+    digests[file] = source.digest
+    # Of a table of built-ins, a run uses only those that its config names.
+    needs = set() if source.is_listing and wanted else set().union(*source.imports.values())
+    if module.startswith(BACKENDS):
+        # A back end imports the mixers that it has kernels for, whichever of them a run has.
+        return {x for x in needs if not x.startswith("bigbird_jax.attention.mixers")}
+    return needs
+
+
+@functools.cache
+def _library_file(name: str) -> tuple[str, Path, str]:
+    module, path = _files_on(name, {"bigbird_jax"})[-1]
+    return module, path, str(path.relative_to(PACKAGE.parent))
+
+
+def _files_on(name: str, own: set[str]) -> list[tuple[str, Path]]:
+    """Each package and module on a dotted path, with its file."""
+    found, parts, search = [], name.split("."), None
+    for depth, part in enumerate(parts, 1):
+        spec = importlib.machinery.PathFinder.find_spec(part, search)
+        if spec is None and depth == 1 and part in own - {""}:
+            spec = importlib.util.find_spec(part)
         if spec is None:
-            return
+            break
         if spec.has_location and spec.origin:
             path = Path(spec.origin).resolve()
-            if path.is_relative_to(PACKAGE) or (parts[0] != own_package and _is_installed(path)):
-                return
-            if module not in sources:
-                sources[module] = path
-                package = module if path.stem == "__init__" else module.rpartition(".")[0]
-                for imported in _imports(path, package):
-                    _add_module(imported, own_package, sources)
+            if parts[0] not in own and _is_installed(path):
+                break
+            found.append((".".join(parts[:depth]), path))
         if not (search := list(spec.submodule_search_locations or [])):
-            return
+            break
+    return found
 
 
-def _imports(path: Path, package: str) -> Iterator[str]:
+def _read(path: Path, module: str) -> Source:
+    is_package = path.stem == "__init__"
+    source = _parse(path.read_bytes(), module if is_package else module.rpartition(".")[0])
+    return source._replace(is_listing=source.is_listing and is_package)
+
+
+@functools.cache
+def _parse(content: bytes, package: str) -> Source:
     try:
-        tree = ast.parse(path.read_bytes())
+        tree = ast.parse(content)
     except (SyntaxError, ValueError):
-        return
+        return Source(_digest(content.hex()), {}, set(), False)
+    imports: dict[str, list[str]] = {}
+    strings, is_listing = set(), True
     for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = [package.rsplit(".", node.level - 1)[0]] if node.level else []
-            yield from (".".join(filter(None, [*base, node.module, x.name])) for x in node.names)
+        if isinstance(body := getattr(node, "body", None), list):
+            body[:] = [statement for statement in body if not _never_runs(statement)]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            base = []
+            if isinstance(node, ast.ImportFrom):
+                base = [package.rsplit(".", node.level - 1)[0] if node.level else "", node.module]
+            for alias in node.names:
+                target = ".".join(filter(None, [*base, alias.name])).removesuffix(".*")
+                imports.setdefault(alias.asname or alias.name, []).append(target)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            strings.add(node.value)
+        is_listing &= not isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Lambda)
+    return Source(_digest(ast.unparse(tree)), imports, strings, is_listing)
+
+
+def _never_runs(statement: ast.stmt) -> bool:
+    """Whether it is a docstring, or only for a type checker."""
+    if isinstance(statement, ast.If):
+        return ast.unparse(statement.test).endswith("TYPE_CHECKING") and not statement.orelse
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
 def _is_installed(path: Path) -> bool:

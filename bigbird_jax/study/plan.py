@@ -12,9 +12,8 @@ from bigbird_jax.config.systems import has_model, ranking_of, system_class
 from bigbird_jax.data.corpus import Corpus, digest, load_corpus
 from bigbird_jax.metrics import rouge
 from bigbird_jax.runtime.errors import UserError
-from bigbird_jax.study import reuse
+from bigbird_jax.study import reuse, scoring
 from bigbird_jax.study.run_folder import RunFolder
-from bigbird_jax.systems.base import RunContext
 from bigbird_jax.systems.starts import Checkpoint, Start, StoredRun, find_checkpoint, find_start
 
 T = TypeVar("T")
@@ -29,10 +28,10 @@ def plan(
     `on_code_change`, the runs' folders are left to another process, and are not looked at.
     """
     configs = {arm: arm_config(study, arm) for arm in study.arms}
-    folders = [RunFolder(workdir, arm, seed) for seed in study.seeds for arm in study.arms]
+    folders = [RunFolder(workdir, arm, seed) for arm, seed in run_list(study)]
     find = functools.cache(find_checkpoint)
     starts = {x: find_start(configs[x.arm], x.arm, x.seed, find) for x in folders}
-    for folder in folders[: len(study.arms)]:
+    for folder in {folder.arm: folder for folder in folders}.values():
         _check_model(folder, configs[folder.arm], starts[folder])
 
     corpus_of, inputs_of = functools.cache(load_corpus), functools.cache(_data_inputs)
@@ -41,20 +40,27 @@ def plan(
         config = configs[folder.arm]
         cache_folder = Path(config.data.cache_dir or workdir / "cache").expanduser().resolve()
         corpus = corpus_of(config.data, cache_folder)
-        inputs, seen, about_data = inputs_of(config, corpus)
+        inputs, ids, seen, about_data = inputs_of(config, corpus)
         notes += corpus.notes + about_data + _setting_notes(study, folder.arm, config, start)
-        inputs = inputs | (start.inputs if start else {})
-        runs.append(reuse.Run(folder, config, shared_config(study), inputs, corpus.path, seen))
+        inputs = inputs | system_class(config).inputs(config) | (start.inputs if start else {})
+        shared = shared_config(study)
+        runs.append(reuse.Run(folder, config, shared, inputs, corpus.path, start, ids, seen))
     if on_code_change is not None:
         reuse.check(runs, on_code_change)
         if on_code_change == "reuse":
             notes += [note for run in runs for note in reuse.reread_notes(run)]
 
-    for run in {(run.config, starts[run.folder]): run for run in runs}.values():
-        context = RunContext(run.config, run.folder.seed, run.folder.path, start=starts[run.folder])
+    for run in {(run.config, run.start): run for run in runs}.values():
         with naming_arm(run.folder.arm):
-            notes += system_class(run.config)(context).prepare(Corpus(run.corpus))
+            notes += system_class(run.config)(run.context).prepare(Corpus(run.corpus))
     return runs, list(dict.fromkeys(notes))
+
+
+def run_list(study: StudyConfig) -> list[tuple[str, int]]:
+    """Each run's arm and seed, in the order of --task. Summaries from outside are one run."""
+    outside = {arm for arm in study.arms if system_class(arm_config(study, arm)).IS_OUTSIDE}
+    runs = ((arm, 0 if arm in outside else seed) for seed in study.seeds for arm in study.arms)
+    return list(dict.fromkeys(runs))
 
 
 @contextlib.contextmanager
@@ -108,9 +114,12 @@ def _check_model(folder: RunFolder, config: RunConfig, start: Start | None) -> N
             kind.check(config, start.card.shape if start else kind.shape_for(config))
 
 
-def _data_inputs(config: RunConfig, corpus: Corpus) -> tuple[dict[str, str], int, list[str]]:
-    """The documents' fingerprints, how many scored ones are also trained on, and notes."""
+def _data_inputs(
+    config: RunConfig, corpus: Corpus
+) -> tuple[dict[str, str], list[str], int, list[str]]:
+    """The documents' fingerprints, the scored ids, how many of those are trained on, and notes."""
     notes, scored = _check_data(config, corpus), functools.partial(corpus.scored, config.eval)
+    scoring.check(config.eval, next(scored()))
     if unreadable := sum(not rouge.can_read(document.summary) for document in scored()):
         notes += [
             f"Warning: ROUGE sees only a-z and 0-9, and cannot read {unreadable} references. "
@@ -126,7 +135,7 @@ def _data_inputs(config: RunConfig, corpus: Corpus) -> tuple[dict[str, str], int
         inputs["titles"] = corpus.titles_digest
         if not corpus.titles_digest:
             notes += ["The data has no titles, so tf-idf ranks by each article's commonest words."]
-    return inputs, seen, notes
+    return inputs, [document.id for document in scored()], seen, notes
 
 
 def _setting_notes(

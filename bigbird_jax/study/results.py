@@ -2,16 +2,19 @@
 
 import csv
 import dataclasses
+import functools
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from bigbird_jax.config import StudyConfig
+from bigbird_jax.config import RunConfig, StudyConfig
+from bigbird_jax.config.loading import run_config
 from bigbird_jax.metrics import rouge
 from bigbird_jax.runtime import files
 from bigbird_jax.runtime.records import FORMAT_VERSION
+from bigbird_jax.study.fingerprint import fingerprint
 from bigbird_jax.study.reuse import is_from_other_code, text_version
 from bigbird_jax.study.run_folder import RunFolder, stored_runs
 
@@ -23,18 +26,21 @@ COLUMNS = (
     *("peak_memory_bytes", "peak_device_memory_bytes", "from_other_code", "error"),
     *("upper_bound", "head_parameters", "stolen_share"),
     *("hit_limit", "text_version", "scored_in_training", "from_other_documents"),
-    *("model_revision", "float32_products", "started_from"),
+    *("model_revision", "float32_products", "started_from", "outside"),
 )
+# All that a row may hold besides the metrics in `eval.metrics`.
+KEYS = (*COLUMNS, "metrics", "metric_code", "length_trial", "environment", "config", "inputs")
 
 
 def write_results(
     workdir: Path, study: StudyConfig, environment: dict[str, Any], folders: Sequence[RunFolder]
 ) -> dict[str, Any]:
     """Writes both files, and returns the JSON. Runs from earlier commands keep their rows."""
+    code_of = functools.cache(fingerprint)
 
     def rows() -> list[dict[str, Any]]:
         others = [x for x in stored_runs(workdir) if x.has_work() or x.read("result.json")]
-        return [_row(folder) for folder in dict.fromkeys([*folders, *others])]
+        return [_row(folder, code_of) for folder in dict.fromkeys([*folders, *others])]
 
     # A slower process must not leave an older view in these files. The lock may not reach other
     # hosts, so each process also looks again after writing.
@@ -46,10 +52,11 @@ def write_results(
                 return results
 
 
-def _row(folder: RunFolder) -> dict[str, Any]:
+def _row(folder: RunFolder, code_of: Callable[[RunConfig], dict[str, str]]) -> dict[str, Any]:
     row, request = {**dict.fromkeys(COLUMNS), **folder.result()}, folder.read("run.json")
     if request is not None and row["status"] == "finished":
-        row["from_other_code"] = is_from_other_code(request)
+        row["from_other_code"] = is_from_other_code(request, code_of(run_config(request["config"])))
+        row["metrics"], row["outside"] = row.get("metrics", rouge.LABELS), bool(row["outside"])
         row["text_version"] = text_version(row)
         row["scored_in_training"] = request.get("scored_in_training")
         row["from_other_documents"] = "earlier_inputs" in request
@@ -70,7 +77,8 @@ def _write(
     }
     files.write_json(workdir / "results.json", results)
     table = io.StringIO()
-    writer = csv.DictWriter(table, COLUMNS, extrasaction="ignore")
+    metrics = (name for run in runs for name in run.get("metrics", ()))
+    writer = csv.DictWriter(table, dict.fromkeys([*COLUMNS, *metrics]), extrasaction="ignore")
     writer.writeheader()
     writer.writerows(runs)
     files.write_text(workdir / "results.csv", table.getvalue())

@@ -12,17 +12,20 @@ from bigbird_jax.config.loading import run_config
 from bigbird_jax.config.systems import Traits, has_model, stored_traits, traits
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.runtime.plugins import folder_of
+from bigbird_jax.study import recovery
 from bigbird_jax.study.fingerprint import fingerprint
-from bigbird_jax.study.run_folder import RunFolder, stored_runs
+from bigbird_jax.study.run_folder import ALL_WORK, RunFolder, stored_runs
+from bigbird_jax.systems.base import RunContext
+from bigbird_jax.systems.starts import Start
 from bigbird_jax.text import TEXT_VERSION
 
-# Where a fingerprint is unchanged, it does not matter how these settings name the same thing.
-STANDS_FOR = {
-    "training documents": ("data.source", "data.summary_list", "data.encoding"),
-    "pretrained files": ("model.init", "model revision"),
-    "starting weights": ("model.init", "started from"),
+# What a run's inputs mean, in the terms of a setting. Any other input changes the training.
+INPUTS = {
+    "scored documents": fields.Setting(changes="decoding"),
+    "outside summaries": fields.Setting(changes="decoding"),
+    "model revision": fields.Setting(fingerprint="pretrained files"),
+    "started from": fields.Setting(fingerprint="starting weights"),
 }
-
 CORPUS_FINGERPRINTS = ("training documents", "titles")
 
 OnCodeChange = Literal["refuse", "reuse", "rerun"]
@@ -39,38 +42,42 @@ class Run:
     inputs: dict[str, Any]
     """What else its numbers depend on, such as fingerprints of the documents."""
     corpus: Path
-    scored_in_training: int = 0
+    start: Start | None
+    scored_ids: list[str]
+    scored_in_training: int
     """How many of the scored documents are also in the training split."""
+
+    @property
+    def context(self) -> RunContext:
+        """What its system is given outside a worker."""
+        return RunContext(self.config, self.folder.seed, self.folder.path, start=self.start)
 
 
 def check(runs: Sequence[Run], on_code_change: OnCodeChange) -> None:
     """Refuses, naming the differences, to mix these runs with work from other settings or code."""
     workdir, shared = runs[0].folder.workdir, runs[0].shared
+    recovery.mend_records(workdir)
     # A run that another grid is working on binds too, though it may have saved nothing yet.
-    stored = {
-        f: _stored(f, f.is_busy()) for f in [*(run.folder for run in runs), *stored_runs(workdir)]
-    }
-    _check_own_folders([(run, stored.pop(run.folder)) for run in runs], on_code_change)
+    _check_own_folders([(run, _own(run, run.folder.is_busy())) for run in runs], on_code_change)
     inputs = {
         k: v for run in runs for k, v in _shared_inputs(run.config, shared, run.inputs).items()
     }
-    for folder, other in stored.items():
+    own = {run.folder for run in runs}
+    for folder in (x for x in stored_runs(workdir, "*.json") if x not in own):
+        if (other := _stored(folder, folder.is_busy())) is None and folder.has_work():
+            raise _lost(folder, "Add its arm and seed to the command. ")
         if other is not None:
             config, old = run_config(other["config"]), run_config(other["shared"])
             old_inputs = _shared_inputs(config, old, _as_read_today(other, shared, inputs))
-            _scores_change(folder, stored_traits(other), (old, old_inputs), (shared, inputs))
+            _outdated(folder, stored_traits(other), (old, old_inputs), (shared, inputs))
 
 
 def _shared_inputs(config: RunConfig, shared: RunConfig, inputs: dict[str, Any]) -> dict[str, Any]:
     """Those of a run's fingerprints that stem from the study's settings, and not from its arm's."""
-    own, common = (flatten(x) for x in (config, shared))
-    return {
-        key: inputs[key]
-        for key, names in STANDS_FOR.items()
-        if key in inputs
-        and key != "starting weights"
-        and all(own.get(name) == common.get(name) for name in names)
-    }
+    own, common, settings = flatten(config), flatten(shared), fields.settings_of(RunConfig).items()
+    keys = {x.fingerprint for _, x in settings}
+    keys -= {x.fingerprint for name, x in settings if own.get(name) != common.get(name)}
+    return {key: digest for key, digest in inputs.items() if key in keys}
 
 
 def text_version(record: dict[str, Any]) -> int:
@@ -117,19 +124,17 @@ def _as_read_today(
     return stored["inputs"] | {name: inputs[name] for name in _reread(stored, config, inputs)}
 
 
-def _would_mix_versions(folder: RunFolder) -> bool:
-    """Whether going on would average summaries scored under two versions of the text handling."""
-    so_far = [] if folder.is_finished() else folder.recover_predictions()
-    return any(text_version(line) != TEXT_VERSION for line in so_far)
-
-
-def _is_outdated(run: Run, stored: dict[str, Any]) -> bool:
-    # A run from before the trial of lengths is not summarized again for the sake of one.
-    own = flatten(run.config)
-    trial = {name: x for name, x in own.items() if name.startswith("eval.timing_")}
+def _outdated_stages(run: Run, stored: dict[str, Any]) -> set[fields.Changes]:
+    # A run from before the trial of lengths is not timed for the sake of one.
+    timing = {name: flatten(run.config)[name] for name in fields.names_where(RunConfig, "timing")}
     inputs = _as_read_today(stored, run.config, run.inputs)
-    old = run_config(trial | flatten(stored["config"])), inputs
-    return _scores_change(run.folder, traits(run.config), old, (run.config, run.inputs))
+    old = run_config(timing | flatten(stored["config"])), inputs
+    stages = _outdated(run.folder, traits(run.config), old, (run.config, run.inputs))
+    # A mean must not mix summaries that were scored under two versions of the text handling.
+    so_far = [] if run.folder.is_finished() and "timing" not in stages else run.folder.predictions()
+    if any(text_version(line) != TEXT_VERSION for line in so_far):
+        stages.add("decoding")
+    return stages
 
 
 def _check_own_folders(
@@ -138,7 +143,9 @@ def _check_own_folders(
     edits: dict[str, None] = {}
     for run, stored in pairs:
         if stored is not None:
-            _is_outdated(run, stored)
+            if not stored["code"] and on_code_change == "refuse":
+                raise _lost(run.folder)
+            _outdated_stages(run, stored)
             edits |= dict.fromkeys(_edits(stored, fingerprint(run.config)))
     if edits and on_code_change == "refuse":
         raise UserError(
@@ -151,76 +158,104 @@ def _check_own_folders(
 def settle(run: Run, on_code_change: OnCodeChange) -> None:
     """Makes the folder this run's, setting aside what no longer holds. The caller has its lock."""
     folder, code = run.folder, fingerprint(run.config)
-    stored, provenance = _stored(folder), {"code": code, "reused_code": False}
+    stored, provenance = _own(run), {"code": code, "reused_code": False}
     _check_own_folders([(run, stored)], on_code_change)
     is_edited = bool(stored and _edits(stored, code))
     has_other_documents = bool(stored and "earlier_inputs" in stored)
     if (is_edited or has_other_documents) and on_code_change == "rerun":
-        folder.set_aside(training_too=True)
+        folder.set_aside(ALL_WORK)
     elif stored:
         provenance["reused_code"] = stored["reused_code"] or is_edited
         earlier = _reread(stored, run.config, run.inputs) | stored.get("earlier_inputs", {})
         if earlier and has_model(run.config):
             provenance["earlier_inputs"] = earlier
-        if _is_outdated(run, stored) or _would_mix_versions(folder):
+        # Scoring keeps itself up to date, since the metrics' code counts too.
+        if {"training", "decoding"} & (stages := _outdated_stages(run, stored)):
             folder.set_aside()
+        elif "timing" in stages:
+            folder.set_aside(["result.json"])
+        recovery.mend_predictions(folder, run.scored_ids)
     if not folder.has_work():
         # What a failed start left behind may stem from other settings.
         (folder.path / "model.json").unlink(missing_ok=True)
         shutil.rmtree(folder.events, ignore_errors=True)
-    request = {"arm": folder.arm, "seed": folder.seed, "inputs": run.inputs, **provenance}
-    request |= {"text_version": TEXT_VERSION, "scored_in_training": run.scored_in_training}
-    folders = list(dict.fromkeys(map(folder_of, plugins.users_own(run.config))))
-    request |= {"traits": traits(run.config)._asdict(), "plug_in_folders": folders}
-    settings = {"config": dataclasses.asdict(run.config), "shared": dataclasses.asdict(run.shared)}
-    folder.write("run.json", request | settings)
+    elif has_model(run.config):
+        recovery.mend_card(run.context, folder, run.corpus)
+    for name in ("run.json", recovery.SPARE):
+        folder.write(name, _request(run) | provenance)
 
 
-def is_from_other_code(stored: dict[str, Any]) -> bool:
-    """Whether any of the work behind this run.json was done by code other than today's."""
-    return bool(stored["reused_code"] or _edits(stored, fingerprint(run_config(stored["config"]))))
+def is_from_other_code(stored: dict[str, Any], code: dict[str, str]) -> bool:
+    """Whether any of the work behind this run.json was done by code other than `code`."""
+    return bool(stored["reused_code"] or _edits(stored, code))
+
+
+def _request(run: Run) -> dict[str, Any]:
+    """The contents of run.json, apart from what it says of the code."""
+    return {
+        "arm": run.folder.arm,
+        "seed": run.folder.seed,
+        "inputs": run.inputs,
+        "text_version": TEXT_VERSION,
+        "scored_in_training": run.scored_in_training,
+        "traits": traits(run.config)._asdict(),
+        "plug_in_folders": list(dict.fromkeys(map(folder_of, plugins.users_own(run.config)))),
+        "config": dataclasses.asdict(run.config),
+        "shared": dataclasses.asdict(run.shared),
+    }
 
 
 def _stored(folder: RunFolder, is_busy: bool = False) -> dict[str, Any] | None:
-    if not is_busy and not folder.has_work():
-        return None
-    if (stored := folder.read("run.json")) is None:
-        raise UserError(f"{folder.path} holds work, but no run.json to say of what. Move it away.")
-    return stored
+    """The run.json of a folder that holds work, or soon will."""
+    return folder.read("run.json") if is_busy or folder.has_work() else None
+
+
+def _own(run: Run, is_busy: bool = False) -> dict[str, Any] | None:
+    """The same for a run of this study. Work with no run.json is taken as from unknown code."""
+    lost = _request(run) | {"code": {}, "reused_code": False} if run.folder.has_work() else None
+    return _stored(run.folder, is_busy) or lost
+
+
+def _lost(folder: RunFolder, first: str = "") -> UserError:
+    return UserError(
+        f"{folder.path / 'run.json'} is damaged or lost, so nothing says which settings made that "
+        f"run. {first}Pass --reuse if they were this command's, or --rerun to set its work aside "
+        "and make it again."
+    )
 
 
 def _edits(stored: dict[str, Any], code: dict[str, str]) -> list[str]:
     return sorted({name for name, _ in stored["code"].items() ^ code.items()})
 
 
-def _changes(name: str) -> fields.Changes:
-    """What a run must do again when this setting or fingerprint changes."""
-    if meaning := fields.look_up(RunConfig, name):
-        return meaning.changes
-    return "decoding" if name == "scored documents" else "training"
+def _meaning(name: str) -> fields.Setting:
+    return fields.look_up(RunConfig, name) or INPUTS.get(name, fields.Setting())
 
 
-def _scores_change(
+def _outdated(
     folder: RunFolder, system: Traits, *versions: tuple[RunConfig, dict[str, Any]]
-) -> bool:
-    """Whether the stored scores are outdated. Raises `UserError` if the stored training is."""
+) -> set[fields.Changes]:
+    """The stages of a run that must be done again. Raises `UserError` if training must restart."""
     old, new = (flatten(config) | inputs for config, inputs in versions)
-    same = [
-        x
-        for key, names in STANDS_FOR.items()
-        if key in new and old.get(key) == new[key]
-        for x in names
-    ]
-    changed = [name for name in new if old.get(name, new[name]) != new[name]]
-    changed += [name for name in old.keys() ^ new.keys() if plugins.is_option(name)]
-    changed = [x for x in changed if _changes(x) != "nothing" and x not in (*same, *system.unread)]
+    same = {name for name in new if old.get(name) == new[name]}
+    if "starting weights" in same:
+        # `model.init` names a run, and not pretrained files.
+        same.add("pretrained files")
+    changed = [name for name in new if name in old and name not in same]
+    changed += filter(plugins.is_option, old.keys() ^ new.keys())
+    stages = {
+        name: meaning.changes
+        for name, meaning in zip(changed, map(_meaning, changed), strict=True)
+        if name not in system.unread and meaning.fingerprint not in same
+    }
     # Noam's rate at a step does not depend on how many steps follow. The cosine's does.
     goes_on = new["train.schedule"] == "noam" and new["train.steps"] >= (folder.saved_step() or 0)
-    if all(_changes(x) != "training" or (x == "train.steps" and goes_on) for x in changed):
-        return bool(changed)
+    if all(x != "training" or (name == "train.steps" and goes_on) for name, x in stages.items()):
+        return set(stages.values())
+    changed = [name for name, stage in stages.items() if stage != "nothing"]
     lines = [f"  {name}: was {old.get(name)!r}, is now {new.get(name)!r}" for name in changed]
     advice = (
-        "Choose another --workdir, go back to those settings, or delete the run. To change only an "
-        "arm that has not run or has failed, use --config.overrides.ARM.FIELD=VALUE."
+        "Choose another --workdir, go back to those settings, or move the run away. To change only "
+        "an arm that has not run or has failed, use --config.overrides.ARM.FIELD=VALUE."
     )
     raise UserError("\n".join([f"{folder.path} holds a run with other settings:", *lines, advice]))

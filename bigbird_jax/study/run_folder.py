@@ -4,19 +4,20 @@ import contextlib
 import dataclasses
 import itertools
 import json
-import os
 import shutil
 import urllib.parse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from bigbird_jax.runtime import files, records
-from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.runtime.records import read_record, write_record
 
 OUT_OF_MEMORY = (
     "Try train.remat, or a smaller train.batch_size, data.max_input_length or decode.beams."
 )
+SCORES = ("result.json", "predictions.jsonl")
+ALL_WORK = (*SCORES, "checkpoints", "model.json", "tokenizer.json", "tensorboard")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,34 +89,38 @@ class RunFolder:
         """Whether the run has its scores."""
         return bool(self.result()["status"] == "finished")
 
-    def set_aside(self, training_too: bool = False) -> None:
-        """Moves the scores and predictions to earlier/N, with the run.json that they answer."""
-        paths = [self.path / "result.json", self.path / "predictions.jsonl"]
-        if training_too:
-            paths += [
-                *(self.path / x for x in ("checkpoints", "model.json", "tokenizer.json")),
-                self.events,
-            ]
-        if paths := [path for path in paths if path.exists()]:
+    def set_aside(self, names: Sequence[str] = SCORES) -> None:
+        """Moves these of the run's files to earlier/N, with the settings that produced them."""
+        paths = {x: self.events if x == "tensorboard" else self.path / x for x in names}
+        if paths := {name: path for name, path in paths.items() if path.exists()}:
             places = (self.path / "earlier" / str(number) for number in itertools.count(1))
             place = next(place for place in places if not place.exists())
             place.mkdir(parents=True)
             with contextlib.suppress(FileNotFoundError):
                 shutil.copy(self.path / "run.json", place)
-            for path in paths:
-                path.rename(place / ("tensorboard" if path == self.events else path.name))
+            for name, path in paths.items():
+                path.rename(place / name)
+
+    def predictions(self) -> list[dict[str, Any]]:
+        """The lines of predictions.jsonl, up to the first that is damaged or cut short."""
+        lines = []
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            for text in (self.path / "predictions.jsonl").read_bytes().split(b"\n")[:-1]:
+                if not isinstance(line := json.loads(text), dict) or "id" not in line:
+                    break
+                lines.append(line)
+        return lines
 
     def recover_predictions(self) -> list[dict[str, Any]]:
         """The predictions so far. A last line that a crash cut short is removed."""
-        path = self.path / "predictions.jsonl"
-        if not path.exists():
-            return []
-        whole, newline, _ = path.read_bytes().rpartition(b"\n")
-        os.truncate(path, len(whole + newline))
-        try:
-            return [json.loads(line) for line in whole.splitlines()]
-        except ValueError as error:
-            raise UserError(f"{path} is damaged ({error}). Delete it to go on.") from error
+        if (self.path / "predictions.jsonl").exists():
+            self.write_predictions(self.predictions())
+        return self.predictions()
+
+    def write_predictions(self, lines: Sequence[dict[str, Any]]) -> None:
+        """Replaces predictions.jsonl."""
+        text = "".join(json.dumps(line) + "\n" for line in lines)
+        files.write_text(self.path / "predictions.jsonl", text)
 
     def append_prediction(self, prediction: dict[str, Any]) -> None:
         """Adds a line to predictions.jsonl."""
@@ -123,10 +128,10 @@ class RunFolder:
             file.write(json.dumps(prediction, allow_nan=False) + "\n")
 
 
-def stored_runs(workdir: Path) -> list[RunFolder]:
-    """Each run that has been started."""
+def stored_runs(workdir: Path, holding: str = "run.json") -> list[RunFolder]:
+    """Each run that has been started, as a file that matches `holding` shows."""
     return [
         RunFolder(workdir, urllib.parse.unquote(path.parent.name), int(seed))
-        for path in records.run_paths(workdir)
+        for path in records.run_paths(workdir, holding)
         if (seed := path.name.removeprefix("seed_")).isdigit()
     ]

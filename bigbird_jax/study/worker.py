@@ -5,6 +5,7 @@ import json
 import logging
 import platform
 import re
+import signal
 import sys
 import threading
 import traceback
@@ -70,7 +71,8 @@ def execute(folder: RunFolder, config: RunConfig, corpus: Corpus, hosts: Hosts =
             "parameters": fitted.parameters,
             "head_parameters": fitted.head_parameters,
             "attention_path": fitted.attention_path,
-            **costs,
+            "outside": system.IS_OUTSIDE,
+            **(dict.fromkeys(costs) if system.IS_OUTSIDE else costs),
             "length_trial": trial,
             "environment": place,
         }
@@ -103,8 +105,7 @@ def _costs(of_processes: list[dict[str, float]]) -> dict[str, float | None]:
 def _show(monitor: Monitor, result: dict[str, Any], predictions: list[dict[str, Any]]) -> None:
     step = result["steps"] or 0
     mark = "_upper_bound" * result["upper_bound"]
-    figures = {f"results{mark}/{k}": result[k] for k in LOGGED if result[k] is not None}
-    monitor.scalars(step, figures)
+    evaluation.show_figures(monitor, result, LOGGED)
     for number, prediction in enumerate(predictions[:SAMPLES_SHOWN], 1):
         texts = {key: prediction[key] for key in ("id", "prediction", "reference")}
         monitor.texts(step, f"summaries{mark}/{number}", texts)
@@ -125,14 +126,6 @@ def _report(error: Exception, folder: RunFolder, hosts: Hosts) -> None:
             folder.write_failure(message)
             return
     print(f"{folder.label} failed in process {hosts.rank}: {message}", file=sys.stderr)
-
-
-def main(workdir: str, arm: str, seed: str, corpus: str) -> None:
-    """Runs what the folder's run.json asks for, and records a failure as the run's result."""
-    request = RunFolder(Path(workdir), arm, int(seed)).read("run.json") or {}
-    order = {"folder": [workdir, arm, int(seed)], "corpus": corpus, "hosts": {}}
-    if serve(json.dumps(order | {"config": request["config"]})) == processes.INTERRUPTED:
-        sys.exit(processes.INTERRUPTED)
 
 
 def serve(order: str) -> int:
@@ -160,6 +153,6 @@ def serve(order: str) -> int:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 2:
-        sys.exit(serve(sys.argv[1]))
-    main(*sys.argv[1:])
+    # Training saves its step first. Anywhere else, ending at once loses nothing and is quiet.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    sys.exit(serve(sys.argv[1]))

@@ -8,6 +8,7 @@ SYSTEMS = {
     "bertsum": "bigbird_jax.systems.bertsum:BertSum",
     "xlnet": "bigbird_jax.systems.xlnet:XLNet",
     "dmca": "bigbird_jax.systems.dmca:Dmca",
+    "outside": "bigbird_jax.systems.outside:Outside",
 }
 # The system that summarizes with a bare checkpoint of a family that is no encoder-decoder.
 SYSTEM_OF_FAMILY = {"xlnet": "xlnet"}

@@ -72,6 +72,8 @@ class System(abc.ABC):
     """Prefixes of the settings that it depends on, such as "decode.". By default, all of them."""
     HAS_MODEL: ClassVar[bool] = False
     """Whether it is a `ModelSystem`, whose weights the grid trains."""
+    IS_OUTSIDE: ClassVar[bool] = False
+    """Whether its summaries were made elsewhere, so that it has no timings and no seeds."""
 
     @dataclasses.dataclass(frozen=True)
     class Options:
@@ -90,6 +92,11 @@ class System(abc.ABC):
     def complete(cls, config: RunConfig) -> RunConfig:
         """The config with the system's own defaults. Raises `UserError` if it does not suit."""
         return config
+
+    @classmethod
+    def inputs(cls, config: RunConfig) -> dict[str, str]:
+        """Digests of any files that it reads, by a name for each. A run records them."""
+        return {}
 
     def prepare(self, corpus: Corpus) -> list[str]:
         """Checks and caches what it can before any run starts. Returns notes for the user."""

@@ -7,7 +7,7 @@ from typing import Self
 from bigbird_jax.config import Architecture
 from bigbird_jax.runtime import files
 from bigbird_jax.runtime.errors import UserError
-from bigbird_jax.runtime.records import read_record, write_record
+from bigbird_jax.runtime.records import DamagedError, read_record, write_record
 from bigbird_jax.text.tokenizer import Tokenizer
 
 
@@ -42,4 +42,4 @@ class ModelCard:
             shape = Architecture(**card["architecture"])
             return cls(shape, tokenizer, card["prefix"], card["first_token"])
         except (KeyError, TypeError) as error:
-            raise UserError(f"{folder / 'model.json'} is damaged ({error!r}).") from error
+            raise DamagedError(folder / "model.json", repr(error)) from error

@@ -73,7 +73,7 @@ class StoredRun:
         """The run in this folder. Its plug-ins become importable, if they lie where they did."""
         record = records.read_record(folder / "run.json") or {}
         if not {"config", "seed"} <= record.keys():
-            raise UserError(f"{folder / 'run.json'} is damaged: it has no config or no seed.")
+            raise records.DamagedError(folder / "run.json", "it has no config or no seed")
         sys.path += [x for x in record.get("plug_in_folders", []) if x not in sys.path]
         return cls(folder.resolve(), run_config(record["config"]), record["seed"])
 

@@ -19,7 +19,7 @@ import orbax.checkpoint as ocp
 from absl import flags
 from etils import epath
 
-from bigbird_jax.runtime import files
+from bigbird_jax.runtime import files, interrupts
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.runtime.hosts import Hosts
 from bigbird_jax.training.sharding import ONE_DEVICE, Layout
@@ -97,7 +97,10 @@ class Checkpoints:
                 return self._read(path, like)
             except _Damaged as damage:
                 if not mend:
-                    raise UserError(f"The checkpoint {path} is damaged: {damage}.") from damage
+                    raise UserError(
+                        f"The checkpoint {path} is damaged: {damage}. Remove the run's result.json "
+                        "and run its grid again, which goes on from the last sound checkpoint."
+                    ) from damage
                 self._hosts.on_leader(functools.partial(self._set_aside, path, str(damage)))
         return None
 
@@ -119,7 +122,9 @@ class Checkpoints:
                         f"{path} was written by a newer bigbird-jax. Upgrade to open it."
                     )
                 wanted = ocp.args.StandardRestore(arrays)
-                arrays.update(self._orbax.restore(epath.Path(path, "state"), args=wanted))
+                # Ctrl-C would close orbax's event loop under reads that are still in flight.
+                with interrupts.deferred():
+                    arrays.update(self._orbax.restore(epath.Path(path, "state"), args=wanted))
             except (UserError, MemoryError, PermissionError, jax.errors.JaxRuntimeError):
                 raise
             # orbax reports damage under many types, plain Exception among them.

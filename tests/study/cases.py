@@ -77,3 +77,11 @@ def rows_of(workdir):
 def predictions_of(workdir, arm):
     lines = (workdir / arm / "seed_0/predictions.jsonl").read_text().splitlines()
     return list(map(json.loads, lines))
+
+
+def untimed(predictions):
+    return [{k: v for k, v in p.items() if "seconds" not in k} for p in predictions]
+
+
+def contents_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

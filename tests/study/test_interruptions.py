@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from bigbird_jax.study.run_folder import RunFolder
-from tests.study.cases import ROOT, command, predictions_of, rows_of, run, write_corpus
+from tests.study.cases import ROOT, command, predictions_of, rows_of, run, untimed, write_corpus
 
 pytestmark = pytest.mark.slow
 ARM = "full@attention.graph=tests.study.saboteur:pick"
@@ -16,10 +16,6 @@ ARM = "full@attention.graph=tests.study.saboteur:pick"
 def progress(folder):
     paths = (path for path in folder.path.glob("checkpoints/*") if path.name.isdigit())
     return {int(p.name): json.loads((p / "progress/metadata").read_text()) for p in paths}
-
-
-def untimed(predictions):
-    return [{k: v for k, v in p.items() if "seconds" not in k} for p in predictions]
 
 
 def test_a_run_survives_every_kind_of_interruption_bit_for_bit(tmp_path):
@@ -51,6 +47,7 @@ def test_a_run_survives_every_kind_of_interruption_bit_for_bit(tmp_path):
     predictions = predictions_of(broken.workdir, ARM)
     assert untimed(predictions) == untimed(predictions_of(unbroken.workdir, "bigbird"))
     assert predictions[0] == first_line
+    assert not list(broken.workdir.rglob("*.partial"))
     assert seconds[:-1] == sorted(set(seconds))
     assert rows_of(broken.workdir)[ARM]["train_seconds"] == seconds[-1]
 

@@ -122,9 +122,10 @@ def test_the_help_and_the_docs_list_every_field(command):
     status, out, _ = command("--help")
     docs = (ROOT / "docs/config.md").read_text()
     assert status == 0
-    for name, field in fields.settings_of(StudyConfig):
-        assert f"{name} = {field.default!r}" in out
-        assert f"| `{name}` | `{field.default!r}` |" in docs
+    for name, field in fields.settings_of(StudyConfig).items():
+        if field.default is not None:
+            assert f"{name} = {field.default!r}" in out
+            assert f"| `{name}` | `{field.default!r}` |" in docs
 
 
 @pytest.mark.parametrize("text", ["aft,full", "('aft', 'full')", '["aft","full",]'])

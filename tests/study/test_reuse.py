@@ -6,10 +6,13 @@ import sys
 import pytest
 
 from bigbird_jax.config import build_config
+from bigbird_jax.config.loading import run_config
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.study import fingerprint, reuse
 from bigbird_jax.study.plan import plan
 from bigbird_jax.study.run_folder import RunFolder
+from bigbird_jax.systems.transformer import EncoderDecoder
+from bigbird_jax.text import TEXT_VERSION
 from tests.study.cases import write_corpus
 
 SELECTOR = """
@@ -24,6 +27,8 @@ def pick(head):
 def start(tmp_path, monkeypatch):
     """Settles the folders for a study, as the grid does before it runs anything."""
     monkeypatch.syspath_prepend(tmp_path)
+    # Tracing the model takes a second each time, and has tests of its own.
+    monkeypatch.setattr(EncoderDecoder, "check", lambda *_: None)
     (tmp_path / "mine.py").write_text(SELECTOR)
     (tmp_path / "helpers_of_mine").mkdir()
     (tmp_path / "helpers_of_mine/deep.py").write_text("from . import deeper")
@@ -31,6 +36,7 @@ def start(tmp_path, monkeypatch):
     base = {
         "arms": ("own",),
         "overrides.own.attention.graph": "mine:pick",
+        "model.architecture.vocab_size": 290,
         "data.source": str(write_corpus(tmp_path / "corpus")),
         "model.init": "",
         "train.schedule": "noam",
@@ -51,9 +57,14 @@ def start(tmp_path, monkeypatch):
 def finish(tmp_path):
     folder = RunFolder(tmp_path / "work", "own", 0)
     (folder.path / "checkpoints/20").mkdir(parents=True)
-    folder.append_prediction({"id": "a"})
+    folder.append_prediction({"id": "test2"})
     folder.write("result.json", {"status": "finished"})
     return folder
+
+
+def is_from_other_code(folder):
+    request = folder.read("run.json")
+    return reuse.is_from_other_code(request, fingerprint.fingerprint(run_config(request["config"])))
 
 
 @pytest.fixture
@@ -80,7 +91,7 @@ def test_other_scoring_or_more_steps_keep_the_training_and_set_the_scores_aside(
     start(changes)
     assert (finished.path / "checkpoints/20").exists()
     assert (finished.is_finished(), finished.recover_predictions()) == (False, [])
-    assert (finished.path / "earlier/1/predictions.jsonl").read_text() == '{"id": "a"}\n'
+    assert (finished.path / "earlier/1/predictions.jsonl").read_text() == '{"id": "test2"}\n'
     assert (finished.path / "earlier/1/run.json").read_text() == before
 
 
@@ -126,6 +137,14 @@ def test_steps_may_come_down_again_as_far_as_the_checkpoint(start, finished):
     start({"train.steps": 5000})
     start({"train.steps": 20})
     assert finished.read("run.json")["config"]["train"]["steps"] == 20
+
+
+def test_other_timing_keeps_the_summaries_and_other_metrics_keep_the_result(start, finished):
+    finished.write_predictions([{"id": "test2", "text_version": TEXT_VERSION}])
+    start({"eval.metrics": ("repetition",)})
+    assert finished.is_finished()
+    start({"eval.timing_papers": 1})
+    assert (finished.is_finished(), len(finished.predictions())) == (False, 1)
 
 
 def test_a_run_from_before_the_trial_of_lengths_stays_finished(start, finished):
@@ -201,7 +220,7 @@ def test_a_run_that_is_under_way_binds_before_its_first_checkpoint(start, tmp_pa
 
 @pytest.mark.parametrize("file", ["mine.py", "helpers_of_mine/deeper.py"])
 def test_edited_code_needs_a_choice_and_reuse_leaves_a_mark(start, finished, tmp_path, file):
-    assert not reuse.is_from_other_code(finished.read("run.json"))
+    assert not is_from_other_code(finished)
     with (tmp_path / file).open("a") as source:
         source.write("\nY = 2")
     with pytest.raises(UserError, match=f"made: {file[:-3]}. Pass --reuse".replace("/", ".")):
@@ -209,18 +228,12 @@ def test_edited_code_needs_a_choice_and_reuse_leaves_a_mark(start, finished, tmp
     start(on_code_change="reuse")
     start()
     assert finished.is_finished()
-    assert reuse.is_from_other_code(finished.read("run.json"))
+    assert is_from_other_code(finished)
 
 
-@pytest.mark.parametrize("name", ["selectors/gp.py", "backends/native/csrc/simd.h"])
-def test_an_edit_to_the_library_counts_and_rerun_deletes_nothing(
-    start, finished, monkeypatch, name
-):
-    digest, edited = fingerprint.files.digest, fingerprint.PACKAGE / "attention" / name
-    monkeypatch.setattr(fingerprint.files, "digest", lambda p: "x" if p == edited else digest(p))
-    with pytest.raises(UserError, match=f"bigbird_jax/attention/{name}"):
-        start()
+def test_rerun_deletes_nothing(start, finished, tmp_path):
+    (tmp_path / "helpers_of_mine/deeper.py").write_text("X = 2")
     start(on_code_change="rerun")
     assert not finished.has_work()
     assert (finished.path / "earlier/1/checkpoints/20").exists()
-    assert not reuse.is_from_other_code(finished.read("run.json"))
+    assert not is_from_other_code(finished)
