@@ -12,9 +12,11 @@ import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from bigbird_jax import __version__
 from bigbird_jax.config import DataConfig, StudyConfig, fields, find_config, load_config
+from bigbird_jax.config.loading import data_config
 from bigbird_jax.runtime.errors import UserError, suggest
 
 COMMANDS = {
@@ -31,11 +33,7 @@ COMMANDS = {
 def main() -> None:
     """`bigbird-jax COMMAND ...`, which is `python -m experiments.COMMAND ...` in a checkout."""
     listing = "\n".join(f"  {name:14}{purpose}" for name, purpose in COMMANDS.items())
-    parser = argparse.ArgumentParser(
-        prog="bigbird-jax",
-        epilog=f"commands:\n{listing}\n\nEach has its own --help.",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = Parser(prog="bigbird-jax", epilog=f"commands:\n{listing}\n\nEach has its own --help.")
     parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument("command", choices=COMMANDS)
     name = parser.parse_args(sys.argv[1:2]).command
@@ -80,15 +78,39 @@ def _reader_has_left() -> bool:
     return bool(output.poll(0))
 
 
-def add_data_flags(parser: argparse.ArgumentParser, names: Sequence[str]) -> None:
-    """Flags such as --article-field, for a command that reads data but has no config."""
-    for name in names:
-        flags = f"--{name.replace('_', '-')}", f"--config.data.{name}"
-        purpose = fields.find(DataConfig, name).help
-        parser.add_argument(*flags, dest=name, default="", metavar="NAME", help=purpose)
+class _AtLeastOne(argparse.Action):
+    def __call__(self, parser: Any, given: Any, value: Any, flag: str | None = None) -> None:
+        if value < 1:
+            raise UserError(f"{flag} must be at least 1, not {value}.")
+        setattr(given, self.dest, value)
 
 
-def config_parser(description: str) -> argparse.ArgumentParser:
+class Parser(argparse.ArgumentParser):
+    """Every command's flags are declared on one of these. `--help` keeps the text's line breaks."""
+
+    def __init__(self, description: str | None = None, **options: Any) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(description=description, formatter_class=formatter, **options)
+
+    def add_count(self, *flags: str, **options: Any) -> None:
+        """A flag that takes a whole number of at least 1."""
+        self.add_argument(*flags, type=int, action=_AtLeastOne, metavar="N", **options)
+
+    def add_data_flags(self, *names: str) -> None:
+        """Flags such as --article-field, which `data_of` reads, for a command with no config."""
+        for name in names:
+            flags = f"--{name.replace('_', '-')}", f"--config.data.{name}"
+            purpose = fields.find(DataConfig, name).help
+            self.add_argument(*flags, dest=f"data.{name}", metavar="NAME", help=purpose)
+
+
+def data_of(arguments: argparse.Namespace, **more: str) -> DataConfig:
+    """The checked settings from the flags of `Parser.add_data_flags`, and any more."""
+    given = {k: x for k, x in vars(arguments).items() if k.startswith("data.") and x is not None}
+    return data_config({name.removeprefix("data."): x for name, x in given.items()} | more)
+
+
+def config_parser(description: str) -> Parser:
     """A parser with --config, whose help lists every config field."""
     lines = [
         "config fields, as --config.FIELD=VALUE, with the values that a config file starts from:"
@@ -100,12 +122,7 @@ def config_parser(description: str) -> argparse.ArgumentParser:
         lines += textwrap.wrap(text, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
     lines += ["  overrides.ARM.FIELD", "      Changes a field for one arm, or defines a new arm."]
     lines += ["  sweep.FIELD", "      Values to try, each as the arm ARM@FIELD=VALUE."]
-    parser = argparse.ArgumentParser(
-        description=description,
-        epilog="\n".join(lines),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = Parser(description, epilog="\n".join(lines), allow_abbrev=False)
     parser.add_argument(
         "--config",
         default="aft_bayes",
@@ -116,7 +133,7 @@ def config_parser(description: str) -> argparse.ArgumentParser:
 
 
 def parse_with_config(
-    parser: argparse.ArgumentParser, argv: Sequence[str]
+    parser: Parser, argv: Sequence[str]
 ) -> tuple[argparse.Namespace, StudyConfig]:
     """The command's own arguments, with `config` made a path, and the checked config."""
     flags, others, remaining = {}, [], iter(argv)

@@ -7,7 +7,6 @@ python -m experiments.bench scaling --plot scaling.png
 The peers come with `pip install 'bigbird-jax[peers]'`.
 """
 
-import argparse
 import json
 import sys
 from collections.abc import Sequence
@@ -20,9 +19,7 @@ from bigbird_jax.bench.run import run_benchmark
 
 def main(argv: Sequence[str]) -> int:
     """Prints the results. The status is 1 if a peer's output is not ours."""
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = cli.Parser(__doc__)
     commands = parser.add_subparsers(dest="benchmark", required=True)
     for name, kind in settings.BENCHMARKS.items():
         command = commands.add_parser(name, help=kind.__doc__, description=kind.__doc__)

@@ -6,7 +6,6 @@ The folder gets the weights, the tokenizer and the run's search settings. It mus
 A warning names each thing that transformers will do otherwise, such as a sparse graph.
 """
 
-import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,9 +15,7 @@ from bigbird_jax import cli
 
 def main(argv: Sequence[str]) -> int:
     """Exports one run."""
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = cli.Parser(__doc__)
     parser.add_argument("run", type=Path, metavar="RUN_FOLDER", help="WORK_FOLDER/ARM/seed_N")
     parser.add_argument("out", type=Path, metavar="OUT", help="the folder to make")
     arguments = parser.parse_args(argv)

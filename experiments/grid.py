@@ -46,10 +46,11 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--no-report", action="store_true", help="leave report.html to experiments.report"
     )
-    several = parser.add_argument_group("several processes, each given the same command")
-    several.add_argument("--processes", type=int, default=1, metavar="N", help="how many")
-    several.add_argument("--process-id", type=int, metavar="I", help="this one's number, from 0")
-    several.add_argument(
+    parser.add_count(
+        "--processes", default=1, help="processes that share each run, each given this command"
+    )
+    parser.add_argument("--process-id", type=int, metavar="I", help="this process's number, from 0")
+    parser.add_argument(
         "--coordinator",
         default="",
         metavar="HOST:PORT",
@@ -126,8 +127,6 @@ def _listing(study: StudyConfig, processes: int, task: int | None) -> str:
     from bigbird_jax.study.plan import chosen
     from bigbird_jax.study.processes import probe_environment
 
-    if processes < 1:
-        raise UserError(f"--processes must be at least 1, not {processes}.")
     local = study.parallel.devices or probe_environment()["device_count"]
     rows = [["arm", "seed", "task", "parameters", "devices", "state GB", "step GB", "total GB"]]
     runs = dry_run(study, local, processes)

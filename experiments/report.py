@@ -8,7 +8,6 @@
 The runs may be unfinished. It needs no checkpoints, no data and no accelerator.
 """
 
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,9 +16,7 @@ from bigbird_jax import cli
 
 def main(argv: Sequence[str]) -> int:
     """Writes the report, and prints its ranked table."""
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = cli.Parser(__doc__)
     parser.add_argument("workdir", type=Path, nargs="+", help="the work folders of grids")
     parser.add_argument(
         "--baseline", default="", metavar="ARM", help="what the other arms are compared with"

@@ -7,34 +7,28 @@
 docs/bayesian-selector.md says what the figures mean.
 """
 
-import argparse
 import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from bigbird_jax import cli
-from bigbird_jax.config.loading import data_config
 from bigbird_jax.config.schema import SPLITS
-from bigbird_jax.runtime.errors import UserError
 
 SELECTORS = (
     "none,random,table,nearest,pooled,quest,prior,bayes,oracle,"
     "random@remainder=true,bayes@remainder=true"
 )
-READING = ("article_field", "summary_field", "id_field", "encoding")
 
 
 def main(argv: Sequence[str]) -> int:
     """Prints the figures."""
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = cli.Parser(__doc__)
     add = parser.add_argument
     add("--model", required=True, help="a hub id, a checkpoint's folder, or a run's folder")
     add("--data", required=True, help="a file, a folder or zip of splits, aclsum, or tfds:NAME")
     add("--split", choices=SPLITS, default="validation", help="(default: validation)")
-    add("--documents", "--papers", type=int, default=10, metavar="N", help="(default: 10)")
+    parser.add_count("--documents", "--papers", default=10, help="(default: 10)")
     add(
         "--selectors",
         default=SELECTORS,
@@ -42,20 +36,16 @@ def main(argv: Sequence[str]) -> int:
         "selector, as it was trained (default: %(default)s)",
     )
     add("--attention", metavar="ARM", help="the mixer and pattern, as aft@attention.num_extra=5")
-    add("--length", type=int, metavar="N", help="tokens read (default: 4096, or the model's limit)")
-    add("--block-size", type=int, metavar="N", help="(default: 1/64 of the length, up to 64)")
+    parser.add_count("--length", help="tokens read (default: 4096, or the model's limit)")
+    parser.add_count("--block-size", help="(default: 1/64 of the length, up to 64)")
     add("--no-kl", action="store_true", help="skip the divergence, which takes most of the time")
     add("--pictures", type=Path, metavar="DIR", help="draw one head there, and in DIR/tensorboard")
     add("--layer", type=int, default=0, metavar="N", help="the layer of that head")
     add("--head", type=int, default=0, metavar="N", help="its number")
     add("--json", action="store_true", help="print JSON")
-    cli.add_data_flags(parser, READING)
+    parser.add_data_flags("article_field", "summary_field", "id_field", "encoding")
     given = parser.parse_args(argv)
-    for name in ("documents", "length", "block_size"):
-        if (value := getattr(given, name)) is not None and value < 1:
-            raise UserError(f"--{name.replace('_', '-')} must be at least 1, not {value}.")
-    reading = {"source": given.data, **{name: getattr(given, name) for name in READING}}
-    data = data_config(reading)
+    data = cli.data_of(given, source=given.data)
 
     # Imported late, so that --help need not wait for JAX.
     from bigbird_jax.selection.command import Request, study_selectors

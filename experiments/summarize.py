@@ -7,7 +7,6 @@
 A file that cannot be read is named, the others still get their summaries, and the exit status is 2.
 """
 
-import argparse
 import json
 import sys
 import warnings
@@ -16,7 +15,6 @@ from pathlib import Path
 
 from bigbird_jax import cli
 from bigbird_jax.config.arms import ATTENTION_ARMS
-from bigbird_jax.config.loading import data_config
 from bigbird_jax.config.systems import hit_limit
 from bigbird_jax.runtime.errors import UserError
 
@@ -26,14 +24,11 @@ OPTIONS = {
     "min_length": "tokens before a summary may end, however short the text",
     "max_length": "the most tokens in a summary",
 }
-READING = ("article_field", "id_field", "title_field", "encoding")
 
 
 def main(argv: Sequence[str]) -> int:
     """Prints a summary of each article, and returns the exit status."""
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = cli.Parser(__doc__)
     parser.add_argument(
         "files",
         nargs="*",
@@ -50,11 +45,11 @@ def main(argv: Sequence[str]) -> int:
     )
     for name, purpose in OPTIONS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=purpose)
-    cli.add_data_flags(parser, READING)
+    parser.add_data_flags("article_field", "id_field", "title_field", "encoding")
     arguments = parser.parse_intermixed_args(argv)
     if not arguments.files and sys.stdin.isatty():
         raise UserError("Name a file to summarize, or pipe a text in.")
-    data = data_config({name: getattr(arguments, name) for name in READING})
+    data = cli.data_of(arguments)
 
     # Imported late, so that --help need not wait for JAX.
     from bigbird_jax.data.articles import read_articles
