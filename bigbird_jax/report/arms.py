@@ -14,7 +14,7 @@ from bigbird_jax.study.reuse import text_version
 
 T = TypeVar("T")
 # The fingerprints that repeats share. Their starting weights may be those of different seeds.
-SHARED_INPUTS = ("training documents", "titles", "pretrained files")
+SHARED_INPUTS = ("training documents", "titles", "pretrained files", "outside summaries")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -49,19 +49,25 @@ def _differing(items: Iterable[T], key: Callable[[T], Hashable]) -> str:
 
 
 def _of_runs(study: Study) -> Iterator[str]:
-    for status, runs in grouped(study.runs, lambda run: run.status).items():
+    statuses = [(run.status, str(run)) for run in study.runs]
+    statuses += [("pending", label) for label in study.unstarted]
+    for status, group in grouped(statuses, lambda pair: pair[0]).items():
         if status != "finished":
-            yield f"Left out as {status}, {len(runs)} of {len(study.runs)} runs: {listed(runs)}."
+            labels = listed(label for _, label in group)
+            yield f"Left out as {status}, {len(group)} of {len(statuses)} runs: {labels}."
     yield from (f"{x} failed: {x.result['error']}" for x in study.runs if x.result.get("error"))
     if len(study.samples) > 1:
         each = " | ".join(f"{listed(sample.arms)} ({sample.title})" for sample in study.samples)
         yield f"These groups do not compare, since they were scored on different papers: {each}."
     shared = {run.source: run.shared for run in study.runs}
     names = {name for run in study.runs for name in material(run) if name in run.shared}
-    for name in sorted({*names, "data.source", "model.init"}):
-        values = {source: repr(settings.get(name)) for source, settings in shared.items()}
-        if each := _differing(values, values.get):
-            yield f"The work folders differ in {name} ({each})."
+    differences = [
+        f"{name} ({each})"
+        for name in sorted({*names, "data.source", "model.init"})
+        if (each := _differing(shared, {k: repr(x.get(name)) for k, x in shared.items()}.get))
+    ]
+    if differences:
+        yield f"The work folders differ in {', '.join(differences)}."
 
 
 def _of_plan(sample: Sample, study: Study) -> Iterator[str]:

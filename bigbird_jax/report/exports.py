@@ -11,7 +11,8 @@ import tabulate
 from anyascii import anyascii
 from pylatexenc.latexencode import unicode_to_latex
 
-from bigbird_jax.report.runs import ROUGE, Run
+from bigbird_jax.metrics import rouge
+from bigbird_jax.report.runs import Run
 from bigbird_jax.report.speed import hardware
 from bigbird_jax.report.wording import MISSING, one_line, printable, significant
 
@@ -20,7 +21,7 @@ tabulate.MIN_PADDING = 0
 Row = dict[str, str | float | None]
 PAPER_COLUMNS = (
     *("arm", "seed", "split", "id", "article_words", "reference_words", "summary_words"),
-    *("article_tokens", "input_tokens", "output_tokens", *ROUGE, "loss", "loss_tokens"),
+    *("article_tokens", "input_tokens", "output_tokens", *rouge.KINDS, "loss", "loss_tokens"),
     *("seconds", "encode_seconds", "repeated_1grams", "repeated_2grams", "repeated_3grams"),
     *("repeated_sentences", "new_1grams", "new_2grams", "new_3grams"),
     *("attention_path", "hardware", "quick_compile", "upper_bound", "stolen_share", "hit_limit"),

@@ -11,7 +11,6 @@ from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.study.run_folder import RunFolder
 
 DROPPED = (*TEXTS, "references")
-PATHS = {"data": ("source", "cache_dir", "tfds_dir"), "model": ("init",)}
 
 
 def keep_metrics(workdir: Path, target: Path) -> list[str]:
@@ -40,18 +39,15 @@ def keep_metrics(workdir: Path, target: Path) -> list[str]:
             folder.write(KEPT_CURVES, curves)
         if card := run.folder.read("model.json"):
             folder.write("model.json", {"architecture": card["architecture"]})
-        configs = {x: _portable(run.request[x]) for x in ("config", "shared") if x in run.request}
-        folder.write("run.json", run.request | configs | {"plug_in_folders": []})
+        folder.write("run.json", _portable(run.request))
         folder.write("result.json", run.result)
     return list(map(str, runs))
 
 
-def _portable(config: dict[str, Any]) -> dict[str, Any]:
+def _portable(value: Any) -> Any:
     """Without its owner's folders. The run's fingerprints say which files they held."""
-    return config | {
-        section: {
-            name: Path(x).name if name in names and Path(x).is_absolute() else x
-            for name, x in config[section].items()
-        }
-        for section, names in PATHS.items()
-    }
+    if isinstance(value, dict):
+        return {key: _portable(x) for key, x in value.items()}
+    if isinstance(value, list):
+        return list(map(_portable, value))
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value

@@ -16,17 +16,13 @@ from bigbird_jax.config.systems import UPPER_BOUND, stored_traits
 from bigbird_jax.metrics import redundancy, rouge
 from bigbird_jax.report.events import CURVES, Log, read_log
 from bigbird_jax.runtime.errors import UserError
+from bigbird_jax.runtime.records import DamagedError
 from bigbird_jax.study.run_folder import RunFolder, stored_runs
 
 # In a copy without texts, these stand for predictions.jsonl and for the TensorBoard log.
 KEPT_PAPERS, KEPT_CURVES = "metrics.jsonl", "curves.json"
 TEXTS = ("reference", "prediction")
 DEFAULTS = flatten(RunConfig())
-# Every run has these metrics, whether or not its row lists any.
-ROUGE = {
-    kind: {"label": kind.replace("rouge", "ROUGE-"), "higher_is_better": True}
-    for kind in rouge.KINDS
-}
 RESULT_NUMBERS = (
     *("train_seconds", "compile_seconds", "peak_memory_bytes", "peak_device_memory_bytes"),
     *("stolen_share", "hit_limit", "text_version"),
@@ -55,7 +51,7 @@ class Run:
             self.status = str(self.result["status"])
             """finished, failed or pending; or incomplete, if it has scores without their papers."""
             self.environment = dict(self.result.get("environment") or {})
-            described: dict[str, Any] = ROUGE | (self.result.get("metrics") or {})
+            described: dict[str, Any] = rouge.LABELS | (self.result.get("metrics") or {})
             self.metrics = {k: (x["label"], x["higher_is_better"]) for k, x in described.items()}
             _require_numbers(self.result, (), RESULT_NUMBERS)
             for timing in self.result.get("length_trial") or ():
@@ -122,12 +118,12 @@ class Run:
         except FileNotFoundError:
             return []
         for number, line in enumerate(whole.splitlines(), 1):
-            with _damage_in(path, f" at line {number}"):
+            with _damage_in(path, f"line {number}: "):
                 paper = json.loads(line)
                 _require_numbers(paper, (), (*PAPER_NUMBERS, *self.metrics))
                 if "reference_digest" not in paper:
                     paper |= _about_texts(paper)
-                _require_numbers(paper, (*ROUGE, "reference_words", "summary_words"))
+                _require_numbers(paper, (*rouge.KINDS, "reference_words", "summary_words"))
                 papers.append(paper | {"id": str(paper["id"])})
         return sorted(papers, key=lambda paper: (paper["id"], paper["reference_digest"]))
 
@@ -170,8 +166,7 @@ def _damage_in(path: Path, where: str = "") -> Iterator[None]:
     try:
         yield
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        advice = "Restore it, or move its run's folder elsewhere to report on the other runs."
-        raise UserError(f"{path} is damaged{where} ({error!r}). {advice}") from error
+        raise DamagedError(path, f"{where}{error!r}") from error
 
 
 def _place(run: Run) -> tuple[Any, ...]:

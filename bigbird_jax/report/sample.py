@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from bigbird_jax.config.schema import ReportConfig
+from bigbird_jax.metrics import rouge
 from bigbird_jax.report.arms import Arm, departures, find_arm, grouped
 from bigbird_jax.report.inference import Effect, Scores, mean_interval
-from bigbird_jax.report.runs import DEFAULTS, ROUGE
+from bigbird_jax.report.runs import DEFAULTS
 from bigbird_jax.report.speed import timings
 from bigbird_jax.report.wording import counted, listed, one_line
 
@@ -49,7 +50,7 @@ class Sample:
         if sources := sorted({run.source for arm in arms for run in arm.runs} - {""}):
             self.title += f" in {one_line(listed(sources))}"
         scores = {x: each for x in _metrics(arms) if (each := _scores(arms, x))}
-        primary = plan.primary_metric.rpartition(":")[2]
+        primary = plan.primary_metric.replace(":", ".").rpartition(".")[2]
         self.primary, *others = sorted(scores, key=lambda metric: metric.name != primary)
         self.has_planned_metric = self.primary.name == primary
         self.means = {
@@ -176,7 +177,7 @@ def _metrics(arms: Sequence[Arm]) -> list[Metric]:
     metrics: list[Metric] = []
     for name, (label, higher_is_better) in described.items():
         size = max(abs(arm.mean(name) or 0) for arm in arms) or 1
-        digits = 1 if name in ROUGE else max(1, 2 - math.floor(math.log10(size)))
+        digits = 1 if name in rouge.KINDS else max(1, 2 - math.floor(math.log10(size)))
         is_taken = label in (*HEADINGS, *(x.label for x in metrics))
         label = one_line(f"metric {name}" if is_taken else label)
         metrics.append(Metric(name, label, 1 if higher_is_better else -1, digits))

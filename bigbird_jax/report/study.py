@@ -21,7 +21,19 @@ class Study:
         workdirs = list({path.resolve(): path for path in workdirs}.values())
         self.title = ", ".join(path.resolve().name for path in workdirs)
         self.runs = read_runs(*workdirs)
-        self.plan = self._stored_plan(workdirs[0])
+        # The last command's results.json has the plan. Without that file, a run has it.
+        stored = [
+            run.request.get("shared", {}) for run in self.runs if run.folder.workdir == workdirs[0]
+        ]
+        self.unstarted: list[str] = []
+        """The runs that a job array has yet to begin, and that so have no folder."""
+        with contextlib.suppress(UserError, KeyError, TypeError):
+            results = read_record(workdirs[0] / "results.json") or {}
+            stored.insert(0, results["config"])
+            self.unstarted = [
+                f"{x['arm']}/seed_{x['seed']}" for x in results["runs"] if not x["config"]
+            ]
+        self.plan = ReportConfig(**next((x["report"] for x in stored if "report" in x), {}))
         samples = arms_by_sample(self.runs)
         arms = [arm for each in samples for arm in each]
         if baseline and not find_arm(baseline, arms):
@@ -32,10 +44,3 @@ class Study:
         self.labels = {run: one_line(run.marked(run.arm)) for run in self.runs}
         """What each run's arm is called, finished or not."""
         self.labels |= {run: arm.label for arm in arms for run in arm.runs}
-
-    def _stored_plan(self, workdir: Path) -> ReportConfig:
-        """That of the grid's last command, or without results.json that of a run."""
-        with contextlib.suppress(UserError, KeyError, TypeError):
-            return ReportConfig(**(read_record(workdir / "results.json") or {})["config"]["report"])
-        own = [run.request.get("shared", {}) for run in self.runs if run.folder.workdir == workdir]
-        return ReportConfig(**next((x["report"] for x in own if "report" in x), {}))

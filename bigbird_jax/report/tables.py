@@ -132,7 +132,7 @@ def of_runs(runs: Sequence[Run]) -> Iterator[Row]:
             "status": f"{run.status}, from outside" if run.result.get("outside") else run.status,
             "papers": str(len(run.papers)),
             "cut at the limit": number(run.result.get("hit_limit"), 0),
-            "started from": run.result.get("started_from") or run.inputs.get("started from"),
+            "started from": run.inputs.get("started from"),
             "hardware": hardware(run) if "backend" in run.environment else None,
             "commit": f"{commit}, with changes" if is_edited else commit,
         }

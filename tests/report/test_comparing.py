@@ -352,7 +352,7 @@ def test_work_folders_pool_further_seeds_and_keep_other_runs_of_a_name_apart(tmp
     for path in second.glob("*/*/run.json"):
         request = json.loads(path.read_text())
         path.write_text(json.dumps(request | {"shared": longer.read("run.json")["config"]}))
-    assert "differ in train.steps (runs: 20; b: 99)" in warned(first, second)
+    assert "train.steps (runs: 20; b: 99)" in warned(first, second)
 
 
 def test_a_loss_over_other_tokens_is_compared_with_none(tmp_path):

@@ -238,7 +238,7 @@ def test_writers_at_once_leave_the_same_files_and_remove_only_their_outdated_one
         ("result.json", '{"format_version": 2}', "newer bigbird-jax"),
         ("result.json", '{"format_version": 1, "status": "", "length_trial": [{}]}', "damaged"),
         ("run.json", '{"format_version": 1}', "run.json is damaged"),
-        ("predictions.jsonl", "[]\n", "damaged at line 1"),
+        ("predictions.jsonl", "[]\n", "damaged .line 1"),
         ("predictions.jsonl", '{"seconds": NaN}\n', "seconds is nan"),
         ("../../report", "", "Choose another folder with --output"),
     ],
