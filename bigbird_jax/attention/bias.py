@@ -1,5 +1,6 @@
 """Position biases w_ts, which hand out pieces of themselves and never a length x length array."""
 
+import math
 from typing import Protocol, Self
 
 import jax
@@ -148,4 +149,4 @@ def from_token(bias: Bias, start: Array) -> Bias:
 
 def blocks_within(reach: int, size: int) -> int:
     """How many blocks on each side hold a key nearer than `reach` to some query of a block."""
-    return max(0, -(-(reach - 1) // size))
+    return max(0, math.ceil((reach - 1) / size))

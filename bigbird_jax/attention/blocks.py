@@ -1,6 +1,11 @@
-"""One head of one document, whole and cut into blocks: what the mixers work on in plain JAX."""
+"""One head of one document, whole and cut into blocks: what the mixers work on in plain JAX.
+
+A *row* is a block of T queries, a *column* is a block of S keys, and a *cell* is one of each.
+`columns_NxM` lists the M columns that each of the N rows sees, with -1 in an empty slot.
+"""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -57,7 +62,7 @@ class Blocks:
         return self.bias.pooled(*self.mask.shape)
 
     def gather(self, rows_N: Array, columns_NxM: Array) -> tuple[Array, Array, Array, Array]:
-        """The keys, values, bias and visibility of each row's listed blocks, end to end."""
+        """Each row's listed blocks, end to end: k and v [N, M * S, D], the bias and visibility."""
         k, v, bias, visible = self._gather_cells(rows_N, columns_NxM)
         k, v = (jax.lax.collapse(x, 1, 3) for x in (k, v))
         return k, v, side_by_side(bias), side_by_side(visible)
@@ -93,10 +98,11 @@ class Blocks:
     ) -> T:
         """`function` of the rows; on a CPU, of as many at a time as its cache holds."""
         logits = columns_NxM.size * self.mask.shape[1] ** 2
-        count = min(len(rows_N), -(-logits // LOGITS_AT_ONCE))
+        count = min(len(rows_N), math.ceil(logits / LOGITS_AT_ONCE))
         if count < 2 or jax.default_backend() != "cpu":
             return function(rows_N, columns_NxM, *more)
-        chunks = [to_blocks(x, -(-len(rows_N) // count)) for x in (rows_N, columns_NxM, *more)]
+        size = math.ceil(len(rows_N) / count)
+        chunks = [to_blocks(x, size) for x in (rows_N, columns_NxM, *more)]
         results = jax.lax.map(jax.checkpoint(lambda x: function(*x), prevent_cse=False), chunks)
         return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[: len(rows_N)], results)
 
@@ -123,7 +129,7 @@ class Blocks:
 
 
 def side_by_side(tiles_NxMxTxS: Array) -> Array:
-    """[N, T, M * S]."""
+    """[N, T, M * S]: each row's tiles, joined along the keys."""
     return jax.lax.collapse(tiles_NxMxTxS.swapaxes(1, 2), 2, 4)
 
 
@@ -141,7 +147,7 @@ class Tokens(NamedTuple):
     """[T, S]: whether a query may see a key, where `mask` and `causal` do not say it all."""
 
     def in_blocks(self, size: int) -> Blocks:
-        """For self-attention."""
+        """The same inputs in blocks of this size. There must be as many queries as keys."""
         q, k, v, mask = (to_blocks(x, size) for x in (self.q, self.k, self.v, self.mask))
         pairs = self.pairs
         if pairs is not None:

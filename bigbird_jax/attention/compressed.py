@@ -1,7 +1,7 @@
 """The causal attention of T-D and T-DMCA (Liu et al. 2018, section 4.2.4).
 
-A key is named by the place of its last token, so one rule, `visible`, serves whole sequences and
-single decoding steps alike.
+A layer's kind is L (local), M (memory-compressed) or F (full). A key is named by the place of its
+last token, so one rule, `visible`, serves whole sequences and single decoding steps alike.
 """
 
 import jax
@@ -16,12 +16,12 @@ from bigbird_jax.config.schema import DmcaConfig
 
 
 def stride(kind: str, config: DmcaConfig) -> int:
-    """The tokens in one key of a layer of this kind: L, M or F."""
+    """The tokens in one key of a layer of this kind."""
     return config.compression if kind == "M" else 1
 
 
 def key_places(kind: str, config: DmcaConfig, count: int) -> Array:
-    """The place of the last token of each of the first keys."""
+    """[count]: for each of the first keys, the place of the last token in it."""
     return (jnp.arange(count) + 1) * stride(kind, config) - 1
 
 
@@ -47,14 +47,14 @@ def attend_unfused(q_TxHxD: Array, k_SxHxD: Array, v_SxHxD: Array, visible_TxS: 
 def attend_causally(
     kind: str, config: DmcaConfig, q_BxTxHxD: Array, k_BxSxHxD: Array, v_BxSxHxD: Array
 ) -> Array:
-    """A whole sequence's attention. For M, the keys and values are compressed already."""
+    """[B, T, H, D]: a whole sequence's attention. For M, k and v are compressed already."""
     arrays, length = (q_BxTxHxD, k_BxSxHxD, v_BxSxHxD), q_BxTxHxD.shape[1]
     if config.unfused:
         key_S = key_places(kind, config, k_BxSxHxD.shape[1])
         visible_TxS = visible(kind, config, jnp.arange(length), key_S)
         return jax.vmap(attend_unfused, (0, 0, 0, None))(*arrays, visible_TxS)
     if kind == "M":
-        return jax.vmap(lambda *qkv: _over_slots(config, *qkv))(*arrays)
+        return jax.vmap(lambda *qkv: _attend_compressed(config, *qkv))(*arrays)
     if kind == "F" or length <= config.block_size:
         return attend(*arrays, causal=True).output
     split = jax.vmap(lambda x: to_blocks(x, config.block_size))
@@ -62,8 +62,8 @@ def attend_causally(
     return output.reshape(len(q_BxTxHxD), -1, *output.shape[2:])[:, :length]
 
 
-def _over_slots(config: DmcaConfig, q_TxHxD: Array, k_SxHxD: Array, v_SxHxD: Array) -> Array:
-    """A few queries at a time, so that memory grows linearly with the length."""
+def _attend_compressed(config: DmcaConfig, q_TxHxD: Array, k_SxHxD: Array, v_SxHxD: Array) -> Array:
+    """[T, H, D]. It takes a few queries at a time, so that memory is linear in the length."""
     length, num_heads, head_dim = q_TxHxD.shape
     size, key_S = min(length, queries_at_once()), key_places("M", config, len(k_SxHxD))
     q, k, v = (x.astype(jnp.float32) for x in (q_TxHxD, k_SxHxD, v_SxHxD))

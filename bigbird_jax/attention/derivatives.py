@@ -83,21 +83,24 @@ def _run_jvp(kernel: Kernel, saving: bool, arguments: Any, tangents: Any) -> Any
 
     def tangent(fixed: Sequence[Array], d_inputs: Sequence[Array]) -> list[Array]:
         inputs, constants, _ = jax.tree.unflatten(fixed_tree, fixed)
-        d_outputs = jax.jvp(
-            lambda x: kernel.plain(x, constants),
-            (inputs,),
-            (jax.tree.unflatten(inputs_tree, d_inputs),),
-        )[1]
+        d_tree = jax.tree.unflatten(inputs_tree, d_inputs)
+        _, d_outputs = jax.jvp(lambda x: kernel.plain(x, constants), (inputs,), (d_tree,))
         return jax.tree.leaves(d_outputs)
+
+    def plain_backward(variables: Any, rest: Any) -> Any:
+        (inputs, d_outputs), (constants, _) = variables, rest
+        _, pull_back = jax.vjp(lambda x: kernel.plain(x, constants), inputs)
+        return pull_back(d_outputs)[0]
+
+    def fast_backward(variables: Any, rest: Any) -> Any:
+        (inputs, d_outputs), (constants, saved) = variables, rest
+        return kernel.backward(inputs, constants, saved, d_outputs)
 
     def transposed(fixed: Sequence[Array], d_outputs: Sequence[Array]) -> list[Array]:
         inputs, constants, saved = jax.tree.unflatten(fixed_tree, fixed)
-        given = inputs, vary_alike(jax.tree.unflatten(outputs_tree, d_outputs), fixed)
-        backward = with_derivatives_of(
-            lambda x, rest: jax.vjp(lambda y: kernel.plain(y, rest[0]), x[0])[1](x[1])[0],
-            lambda x, rest: kernel.backward(x[0], rest[0], rest[1], x[1]),
-        )
-        return jax.tree.leaves(backward(given, (constants, saved)))
+        variables = inputs, vary_alike(jax.tree.unflatten(outputs_tree, d_outputs), fixed)
+        backward = with_derivatives_of(plain_backward, fast_backward)
+        return jax.tree.leaves(backward(variables, (constants, saved)))
 
     shapes = tuple((x.shape, x.dtype) for x in results)
     linear = _Linear(tangent, transposed, len(fixed), shapes)
@@ -135,7 +138,7 @@ def _transpose(d_outputs: Sequence[Any], *arrays: Any, linear: _Linear) -> list[
     fixed, asked = arrays[: linear.num_fixed], arrays[linear.num_fixed :]
     gradients = linear.transposed(fixed, [ad.instantiate_zeros(x) for x in d_outputs])
     pairs = zip(gradients, asked, strict=True)
-    return [*[None] * len(fixed), *(x if ad.is_undefined_primal(y) else None for x, y in pairs)]
+    return [None] * len(fixed) + [x if ad.is_undefined_primal(y) else None for x, y in pairs]
 
 
 def _batch(
@@ -144,9 +147,8 @@ def _batch(
     pairs = list(zip(arrays, axes, strict=True))
     size = next(x.shape[axis] for x, axis in pairs if axis is not None)
     shapes = tuple(((size, *shape), dtype) for shape, dtype in linear.shapes)
-    batched = _Linear(
-        jax.vmap(linear.tangent), jax.vmap(linear.transposed), linear.num_fixed, shapes
-    )
+    tangent, transposed = jax.vmap(linear.tangent), jax.vmap(linear.transposed)
+    batched = _Linear(tangent, transposed, linear.num_fixed, shapes)
     stacked = (batching.bdim_at_front(x, axis, size) for x, axis in pairs)
     return _tangent_p.bind(*stacked, linear=batched), [0] * len(shapes)
 

@@ -33,7 +33,7 @@ class BlockPattern:
 
     def connects_everything(self, num_blocks: int, causal: bool) -> bool:
         """Whether the window and the global blocks leave nothing out, in so short a document."""
-        num_global = -(-self.num_global // 2) if causal else self.num_global
+        num_global = (self.num_global + 1) // 2 if causal else self.num_global
         return num_blocks - num_global <= self.num_window // 2 + 1
 
 
@@ -61,11 +61,11 @@ def build_graph(pattern: BlockPattern, real_N: Array, causal: bool = False) -> G
     """
     block_N = jnp.arange(len(real_N), dtype=jnp.int32)
     count = real_N.sum(dtype=jnp.int32)
-    turn_M = jnp.arange(0, pattern.num_global, 2 if causal else 1, dtype=jnp.int32)
+    order_M = jnp.arange(0, pattern.num_global, 2 if causal else 1, dtype=jnp.int32)
     # Global blocks are the real ones in turn from the front and from the end.
-    rank_M = jnp.where(turn_M % 2 == 0, turn_M // 2, count - 1 - turn_M // 2)
+    rank_M = jnp.where(order_M % 2 == 0, order_M // 2, count - 1 - order_M // 2)
     global_M = (real_N.cumsum() <= rank_M[:, None]).sum(1, dtype=jnp.int32)
-    global_M = jnp.where((rank_M if causal else turn_M) < count, global_M, -1)
+    global_M = jnp.where((rank_M if causal else order_M) < count, global_M, -1)
     is_global_N = (block_N[:, None] == global_M).any(1)
     ordinary_N = real_N & ~is_global_N
 
@@ -75,10 +75,11 @@ def build_graph(pattern: BlockPattern, real_N: Array, causal: bool = False) -> G
     fixed_NxM = jnp.concatenate(
         [jnp.where(keep_NxM, window_NxM, -1), jnp.tile(global_M, (len(real_N), 1))], axis=1
     )
-    back_NxN = block_N[:, None] - block_N
+    behind_NxN = block_N[:, None] - block_N
     if causal:
         fixed_NxM = jnp.where(fixed_NxM <= block_N[:, None], fixed_NxM, -1)
-    open_NxN = ordinary_N[:, None] & ordinary_N & ((back_NxN if causal else abs(back_NxN)) > half)
+    distance_NxN = behind_NxN if causal else abs(behind_NxN)
+    open_NxN = ordinary_N[:, None] & ordinary_N & (distance_NxN > half)
     global_rows_G = global_M[:0] if causal else global_M
     return Graph(real_N, global_M, is_global_N, fixed_NxM, open_NxN, global_rows_G)
 
@@ -91,7 +92,7 @@ def listed(blocks_NxM: Array, num_blocks: int) -> Array:
 def per_cell(
     draw: Callable[[Array], Array], key: Array, num_blocks: int, columns_NxM: Array | None = None
 ) -> Array:
-    """Draws for all cells, or the listed ones, that depend only on (key, i, j), not on padding."""
+    """[N, N], or [N, M] for listed cells: draws that depend on (key, i, j), and not on padding."""
 
     def cell(i: Array, j: Array) -> Array:
         return draw(jax.random.fold_in(key, (i << 16) + j.astype(jnp.uint32)))
@@ -102,7 +103,7 @@ def per_cell(
 
 
 def best_blocks(score_NxN: Array, open_NxN: Array, count: int) -> Array:
-    """Each row's `count` open blocks of highest score. Ties go to the earlier block."""
+    """[N, count]: each row's open blocks of highest score. Ties go to the earlier block."""
     # A NaN or infinite score must not lose an open block its place to a closed one.
     score_NxN = jnp.where(open_NxN, jnp.nan_to_num(score_NxN.astype(jnp.float32)), -jnp.inf)
     available = min(count, open_NxN.shape[1])

@@ -14,15 +14,16 @@ _BOOLEAN = "attend needs a boolean mask, True where a token may be seen: pass `m
 
 
 class Masks(NamedTuple):
-    """As the fields of `Problem`."""
+    """Which queries and keys are real, and which pairs are visible, if that needs saying."""
 
     queries_BxT: Array
     keys_BxS: Array
     pairs: Array | None
+    """[B or 1, H or 1, T, S]."""
 
 
 def read_mask(mask: ArrayLike | None, shape: tuple[int, int, int, int], cross: bool) -> Masks:
-    """`shape` is (batch, heads, queries, keys)."""
+    """The parts of a mask for logits of this `shape`: (batch, heads, queries, keys)."""
     batch, _, num_queries, num_keys = shape
     all_queries = jnp.ones((batch, num_queries), bool)
     if mask is None:

@@ -22,7 +22,7 @@ class Weight(NamedTuple):
         log = jnp.log(jnp.where(is_empty, 1, self.denominator)) + self.log_scale
         return jnp.maximum(jnp.where(is_empty, EMPTY, log), EMPTY)
 
-    def beside(self, other: "Weight") -> Array:
+    def share_against(self, other: "Weight") -> Array:
         """This weight's share of the two together."""
         top = jnp.maximum(self.log_scale, other.log_scale)
         own, rest = (times_exp(x.denominator, x.log_scale - top) for x in (self, other))
@@ -83,11 +83,11 @@ def merge_along(parts: Partial, axis: int) -> Partial:
 
 def stable_exp(x: Array, visible: Array, axis: int) -> tuple[Array, Array]:
     """exp(x - top) where visible and 0 elsewhere, with `top`, the largest visible x."""
-    below_top, top = less_largest(x, visible, axis)
+    below_top, top = minus_max(x, visible, axis)
     return jnp.exp(below_top), top
 
 
-def less_largest(x: Array, visible: Array, axis: int) -> tuple[Array, Array]:
+def minus_max(x: Array, visible: Array, axis: int) -> tuple[Array, Array]:
     """x - top where visible and -inf elsewhere, with `top`, the largest visible x."""
     x = jnp.where(visible, x, -jnp.inf)
     top = jnp.maximum(jax.lax.stop_gradient(x).max(axis, keepdims=True), EMPTY)

@@ -54,7 +54,7 @@ def share(
     `fixed` has an entry for every row of the head. If it is None, the listed blocks' total serves.
     """
     others = total.weight() if fixed is None else [x[rows_N] for x in fixed]
-    return token_mean(blocks, rows_N, cells.beside(Weight(*(x[:, None] for x in others))))
+    return token_mean(blocks, rows_N, cells.share_against(Weight(*(x[:, None] for x in others))))
 
 
 def token_mean(blocks: Blocks, rows_N: Array, x_NxMxTxD: Array) -> Array:

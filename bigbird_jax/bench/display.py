@@ -10,7 +10,7 @@ from bigbird_jax.report.table import align
 def format_results(results: dict[str, Any]) -> str:
     """The machine, the tables, the ratios between their rows, and notes."""
     here = results["environment"]
-    cpu = f"{here['cpu']}, {here['cores']} core{'s' * (here['cores'] != 1)}"
+    cpu = f"{here['cpu']}, {here['cores']} {'core' if here['cores'] == 1 else 'cores'}"
     device = cpu if here["backend"] == "cpu" else here["device"]
     shown = ("jax", "torch", "transformers", "ctranslate2")
     versions = [f"{name} {here['versions'][name]}" for name in shown if here["versions"][name]]
@@ -30,9 +30,8 @@ def _race(table: dict[str, Any]) -> list[str]:
             rows.append([entry["name"], "missing", "-", "-", "-", ""])
             notes.append(f"{entry['name']} is missing: {entry['missing']}")
             continue
-        times = [_milliseconds(seconds[key]) for key in ("median", "min", "max")]
         ratio = seconds["median"] / first["seconds"]["median"]
-        rows.append([entry["name"], *times, _number(ratio), entry.get("path", "")])
+        rows.append([entry["name"], *_times(seconds), _number(ratio), entry.get("path", "")])
     if floor := table.get("floor"):
         notes.append(
             f"Floor: {_milliseconds(floor['seconds'])} ms, for {floor['flops'] / 1e9:.3g} GFLOP "
@@ -46,8 +45,7 @@ def _scaling(results: dict[str, Any]) -> list[list[str]]:
     for x in sorted(results["points"], key=lambda x: list(results["growth"]).index(x["arm"])):
         figures = ["failed", "-", "-", "-", "-"]
         if not x["failed"]:
-            figures = [_milliseconds(x["seconds"][key]) for key in ("median", "min", "max")]
-            figures += [f"{x['memory_bytes'] / 1e6:,.1f}", x["path"]]
+            figures = [*_times(x["seconds"]), f"{x['memory_bytes'] / 1e6:,.1f}", x["path"]]
         points.append([x["arm"], f"{x['length']:,}", *figures])
 
     growth = [["growth", "time exponent", "memory exponent", "faster than full from"]]
@@ -63,6 +61,10 @@ def _scaling(results: dict[str, Any]) -> list[list[str]]:
         encoders.append([x["arm"], f"{x['length']:,}", *figures])
     tables = [align(rows) for rows in (points, growth, encoders) if len(rows) > 1]
     return [*tables, [f"Plot: {results['settings']['plot']}"]]
+
+
+def _times(seconds: dict[str, float]) -> list[str]:
+    return [_milliseconds(seconds[key]) for key in ("median", "min", "max")]
 
 
 def _milliseconds(seconds: float) -> str:

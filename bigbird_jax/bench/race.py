@@ -1,5 +1,6 @@
 """Timing several ways of doing one piece of work, in turns, once their results agree."""
 
+import collections
 import dataclasses
 import math
 import statistics
@@ -35,53 +36,49 @@ class Race:
 
     def __init__(self, work: str, without: Collection[str] = ()) -> None:
         self.work, self._without = work, without
-        self._entries: dict[str, Entry | str] = {}
-        self._details: dict[str, dict[str, Any]] = {}
-        self._seconds: dict[str, list[float]] = {}
+        self._entries: dict[str, Entry] = {}
+        self._rows: dict[str, dict[str, Any]] = {}
 
     def add(self, name: str, entry: Entry, **details: Any) -> Any:
-        """The entry's result."""
+        """Enters it, with further fields for its row of the table, and returns its result."""
         say(f"{self.work}: preparing {name}")
         result = entry()
-        self._entries[name], self._details[name] = entry, details
+        self._entries[name] = entry
+        self._rows[name] = {"name": name, "missing": None, "seconds": None, **details}
         return result
 
     def add_peer(self, name: str, build: Callable[[], Entry], check: Callable[[Any], None]) -> None:
         """A peer that cannot run here is shown as missing. `check` sees the result of any other."""
+        row = self._rows[name] = {"name": name, "missing": "left out", "seconds": None}
         if name in self._without:
-            self._entries[name] = "left out"
             return
         try:
             result = self.add(name, build())
         except ModuleNotFoundError as error:
-            self._entries[name] = f"{error.name} is not installed"
+            row["missing"] = f"{error.name} is not installed"
         except Exception as error:
             say(f"Warning: {name} cannot run here: {error!r}")
-            self._entries[name] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+            row["missing"] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
         else:
             check(result)
 
     def run(self, repeats: int) -> dict[str, Any]:
         """The table of times. Every round times each entry once, and starts with another."""
-        entries = [(name, x) for name, x in self._entries.items() if isinstance(x, Entry)]
-        self._seconds = {name: [] for name, _ in entries}
+        names = collections.deque(self._entries)
+        samples: dict[str, list[float]] = {name: [] for name in names}
         for number in range(repeats):
             say(f"{self.work}: round {number + 1} of {repeats}")
-            first = number % len(entries)
-            for name, entry in entries[first:] + entries[:first]:
-                self._seconds[name].append(sample(entry))
-        rows = [
-            {"name": name, "missing": entry, "seconds": None}
-            if isinstance(entry, str)
-            else {"name": name, "missing": None, "seconds": spread(self._seconds[name])}
-            | self._details[name]
-            for name, entry in self._entries.items()
-        ]
-        return {"work": self.work, "entries": rows}
+            for name in names:
+                samples[name].append(sample(self._entries[name]))
+            names.rotate(-1)
+        for name in names:
+            self._rows[name]["seconds"] = spread(samples[name])
+        return {"work": self.work, "entries": list(self._rows.values())}
 
     def median(self, name: str) -> float | None:
         """An entry's median seconds, or None if it is missing."""
-        return statistics.median(self._seconds[name]) if name in self._seconds else None
+        seconds = self._rows.get(name, {}).get("seconds")
+        return seconds["median"] if seconds else None
 
     def speed_over(self, ours: str, peer: str) -> dict[str, Any]:
         """How many times as fast as the peer ours is."""
@@ -90,7 +87,7 @@ class Race:
     def time_over(self, ours: str, other: str) -> dict[str, Any]:
         """How many times as long as the other ours takes."""
         text = f"time of {ours} over {other}"
-        paths = [self._details.get(name, {}).get("path") for name in (ours, other)]
+        paths = [self._rows.get(name, {}).get("path") for name in (ours, other)]
         if all(paths) and paths[0] != paths[1]:
             text += f" (unlike paths: {paths[0]} over {paths[1]})"
         return self._ratio(text, self.median(ours), self.median(other))

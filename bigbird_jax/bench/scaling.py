@@ -56,7 +56,7 @@ def check_model(name: str) -> None:
 
 
 def fastest(point: dict[str, Any]) -> float:
-    """Seconds."""
+    """The seconds of a point's fastest call."""
     return point["seconds"]["min"]
 
 

@@ -47,7 +47,7 @@ def forward(arm: str, block_size: int, fused: bool = True) -> Callable[[Inputs],
 
 
 def path(arm: str, settings: HeadSettings, inputs: Inputs) -> str:
-    """How that is computed on this device, unless it is told not to fuse."""
+    """The back end that `forward` uses on this device, unless it is told not to fuse."""
     options = _options(arm, settings.block_size)
     bias = NoBias if inputs.bias is None else RelativeBias
     return attention_path(settings.precision, settings.head_dim, bias=bias, **options)

@@ -6,8 +6,9 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from bigbird_jax.data.documents import Document, Reader, Skipped, Source, is_leaked, words
+from bigbird_jax.data.documents import Document, Reader, Skipped, Source, is_leaked
 from bigbird_jax.runtime.errors import UserError
+from bigbird_jax.text.stems import words
 
 FILES = {"train": "train.jsonl", "validation": "val.jsonl", "test": "test.jsonl"}
 TERMS = (

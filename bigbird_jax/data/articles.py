@@ -27,11 +27,11 @@ CONTROL = r"[\x01-\x08\x0e-\x1f]"
 
 def _plain_text(file: File, encoding: str, notes: list[str]) -> str:
     start = streams.first_bytes(file)
-    has_mark = start.startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff"))
-    is_wide = has_mark or not any(start[::2]) or not any(start[1::2])
+    has_byte_order_mark = start.startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff"))
+    is_utf_16_or_32 = has_byte_order_mark or not any(start[::2]) or not any(start[1::2])
     # Text that was taken from a PDF has a few control characters, for its formulas.
     controls = len(re.findall(CONTROL.encode(), start))
-    if not is_wide and (b"\0" in start or controls > 4 + len(start) / 50):
+    if not is_utf_16_or_32 and (b"\0" in start or controls > 4 + len(start) / 50):
         raise UserError(f"{file.name} is a binary file. {_MEND}")
     return streams.whole_text(file, encoding, notes)
 
@@ -78,7 +78,9 @@ class Article(NamedTuple):
 
     id: str
     file: str
+    """As a command would name it: "-" is standard input."""
     where: str
+    """For messages: the file, and a record's line in it."""
     text: str
     title: str = ""
 
@@ -140,7 +142,6 @@ def _files(name: str, notes: list[str]) -> list[File]:
 
 
 def _argument(file: File) -> str:
-    """The file as a command would name it."""
     return "-" if file.name == STANDARD_INPUT else file.name
 
 

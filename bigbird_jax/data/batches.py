@@ -1,6 +1,7 @@
 """Tokens as padded arrays, and the order in which training meets them."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -39,7 +40,7 @@ def make_batch(examples: Sequence[Example], tokenizer: Tokenizer, config: DataCo
 
 def bucket(length: int, config: DataConfig) -> int:
     """The least of the maximum input length, its half, its quarter ... that holds `length`."""
-    sizes = (-(-config.max_input_length // 2**i) for i in range(min(config.num_buckets, 32)))
+    sizes = (math.ceil(config.max_input_length / 2**i) for i in range(min(config.num_buckets, 32)))
     return min(size for size in sizes if size >= length)
 
 
@@ -56,7 +57,7 @@ def _order(size: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def padded(rows: list[np.ndarray], length: int, pad_id: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows as one array, and the mask of their own ids."""
+    """The rows as one array of [rows, length], and a mask that is False on the padding."""
     mask = np.arange(length) < np.array([len(row) for row in rows])[:, None]
     ids = np.full(mask.shape, pad_id, np.int32)
     ids[mask] = np.concatenate(rows)

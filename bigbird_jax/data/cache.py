@@ -22,10 +22,14 @@ Rows = Iterable[tuple[str, bytes]]
 CHECKSUM = slice(60, 64)
 
 
+def key(depends_on: Any, code: tuple[str, ...] = ("data/**/*.py", "text/*.py")) -> str:
+    """A name that changes with these values, and with the package's files that match `code`."""
+    return hashlib.sha256(json.dumps([depends_on, _digests(code)]).encode()).hexdigest()[:20]
+
+
 def entry(folder: Path, kind: str, depends_on: Any, rows: Callable[[], Rows]) -> Path:
     """The file that holds `rows()`, built now unless it is there and undamaged."""
-    key = hashlib.sha256(json.dumps([depends_on, _code()]).encode()).hexdigest()[:20]
-    path = folder / f"{kind}-{key}.sqlite"
+    path = folder / f"{kind}-{key(depends_on)}.sqlite"
     if not _is_whole(path):
         folder.mkdir(parents=True, exist_ok=True)
         with files.locked(folder / f".{kind}.lock", wait=True):
@@ -101,8 +105,6 @@ def _checksum(path: Path) -> bytes:
 
 
 @functools.cache
-def _code() -> list[str]:
-    """Edited code makes new entries, so that no format version is needed."""
+def _digests(patterns: tuple[str, ...]) -> list[str]:
     package = Path(__file__).parents[1]
-    paths = [*sorted(package.glob("data/**/*.py")), *sorted(package.glob("text/*.py"))]
-    return [files.digest(path) for path in paths]
+    return [files.digest(path) for pattern in patterns for path in sorted(package.glob(pattern))]

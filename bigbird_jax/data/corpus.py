@@ -1,7 +1,6 @@
 """A source, read and checked once, and kept on disk in splits."""
 
 import collections
-import dataclasses
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,28 +11,16 @@ from tqdm import tqdm
 from bigbird_jax.config import DataConfig
 from bigbird_jax.config.schema import SPLITS, EvalConfig
 from bigbird_jax.data import cache
-from bigbird_jax.data.documents import (
-    Document,
-    SkipCount,
-    Skipped,
-    Source,
-    article_key,
-    sample,
-    words,
-)
+from bigbird_jax.data.documents import Document, SkipCount, Skipped, Source, article_key, sample
 from bigbird_jax.data.sources import open_source
 from bigbird_jax.runtime import files
+from bigbird_jax.text.stems import words
 
-READING = (
-    "source",
-    "article_field",
-    "summary_field",
-    "id_field",
-    "title_field",
-    "encoding",
-    "summary_list",
+# The fields of `DataConfig` that can change which documents each split holds.
+READING_FIELDS = (
+    "source article_field summary_field id_field title_field encoding summary_list split_seed "
+    "held_out_share"
 )
-SPLITTING = ("split_seed", "held_out_share")
 
 
 class Corpus:
@@ -47,7 +34,7 @@ class Corpus:
         facts = cache.StoredList(path, "facts", json.loads)[0]
         self.notes: list[str] = facts["notes"]
         self.train_digest: str = facts["train_digest"]
-        self.titles_digest: str = facts.get("titles_digest", "")
+        self.titles_digest: str = facts["titles_digest"]
         """Of the titles in all splits, which only tf-idf reads. Empty if there are none."""
 
     def scored(self, config: EvalConfig) -> Iterator[Document]:
@@ -64,14 +51,14 @@ def load_corpus(config: DataConfig, cache_folder: Path) -> Corpus:
     """The corpus that the config names. It is parsed again only if its files have changed."""
     source = open_source(config)
     contents = [(str(path), files.digest(path)) for path in source.files]
-    settings = [dataclasses.asdict(config)[name] for name in READING + SPLITTING]
+    settings = [getattr(config, name) for name in READING_FIELDS.split()]
     depends_on = [contents, list(source.splits), settings]
     # What listing the folder found is said afresh, since it can change while the documents do not.
-    listing, source.notes[:] = list(source.notes), []
-    corpus = Corpus(
-        cache.entry(cache_folder, "documents", depends_on, lambda: _rows(source, config))
-    )
-    corpus.notes += listing
+    listing_notes = source.notes.copy()
+    source.notes.clear()
+    path = cache.entry(cache_folder, "documents", depends_on, lambda: _rows(source, config))
+    corpus = Corpus(path)
+    corpus.notes += listing_notes
     return corpus
 
 
@@ -79,7 +66,7 @@ def digest(documents: Iterable[Document]) -> str:
     """A fingerprint that changes if any document, or their order, does."""
     fingerprint = hashlib.sha256()
     for document in documents:
-        fingerprint.update(_encode(document))
+        fingerprint.update(_digested_bytes(document))
     return fingerprint.hexdigest()[:16]
 
 
@@ -102,7 +89,8 @@ def from_row(row: bytes) -> Document:
     return Document(id_, article, summary, title, tuple(other_summaries))
 
 
-def _encode(document: Document) -> bytes:
+def _digested_bytes(document: Document) -> bytes:
+    """Without the title, which has a digest of its own."""
     return json.dumps([*document[:3], *document.other_summaries], ensure_ascii=False).encode()
 
 
@@ -120,7 +108,7 @@ def _rows(source: Source, config: DataConfig) -> Iterator[tuple[str, bytes]]:
             counts["titled"] += bool(item.title)
             titles.update(json.dumps(item.title).encode())
             if split == "train":
-                train.update(_encode(item))
+                train.update(_digested_bytes(item))
                 yield "train keys", article_key(words(item.article))
             yield split, to_row(item)
         notes += skips.notes(name)
@@ -130,6 +118,6 @@ def _rows(source: Source, config: DataConfig) -> Iterator[tuple[str, bytes]]:
     facts = {
         "notes": notes,
         "train_digest": train.hexdigest()[:16],
-        "titles_digest": titles.hexdigest()[:16] * bool(counts["titled"]),
+        "titles_digest": titles.hexdigest()[:16] if counts["titled"] else "",
     }
     yield "facts", json.dumps(facts).encode()

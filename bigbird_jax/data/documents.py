@@ -2,12 +2,13 @@
 
 import dataclasses
 import hashlib
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+
+from bigbird_jax.text.stems import ngrams
 
 # An article that holds this share of its summary's 8-word runs would reward copying.
 LEAK_LIMIT = 0.4
@@ -73,11 +74,6 @@ def sample(documents: Sequence[Document], count: int, seed: int) -> Iterator[Doc
     return (documents[i] for i in order[: count or None].tolist())
 
 
-def words(text: str) -> list[str]:
-    """The text's words, in lower case and without punctuation."""
-    return re.findall(r"\w+", text.casefold())
-
-
 def article_key(article_words: list[str]) -> bytes:
     """The same for two articles that differ only in case, spaces and punctuation."""
     return hashlib.sha256(" ".join(article_words).encode()).digest()[:12]
@@ -85,9 +81,6 @@ def article_key(article_words: list[str]) -> bytes:
 
 def is_leaked(summary: list[str], article: list[str]) -> bool:
     """Whether an article's words repeat much of its summary's."""
-
-    def runs(words: list[str]) -> Iterator[tuple[str, ...]]:
-        return zip(*(words[i:] for i in range(min(8, len(summary)))), strict=False)
-
-    wanted = set(runs(summary))
-    return bool(wanted) and len(wanted.intersection(runs(article))) >= LEAK_LIMIT * len(wanted)
+    n = min(8, len(summary))
+    wanted = set(ngrams(summary, n))
+    return bool(wanted) and len(wanted.intersection(ngrams(article, n))) >= LEAK_LIMIT * len(wanted)

@@ -58,13 +58,13 @@ def files_of(items: Sequence[File | Pair]) -> list[File]:
 
 def _find_tables(name: str, tree: Tree) -> dict[str, list[File]]:
     """The files of records in each split that is named as one. There may be none."""
+    if splits := _splits_in(tree):
+        return splits
     # An archive, or a download from a hub, has its splits one folder down.
     below: dict[str, Tree] = collections.defaultdict(dict)
     for path, file in tree.items():
         if len(path) > 1:
             below[path[0]][path[1:]] = file
-    if splits := _splits_in(tree):
-        return splits
     places = {place: splits for place, files in below.items() if (splits := _splits_in(files))}
     if len(places) > 1:
         raise UserError(f"{name} holds several corpora: {', '.join(places)}. Name one.")
@@ -80,7 +80,7 @@ def _find_unsplit(name: str, tree: Tree) -> list[File]:
             f"{name} has no train, validation or test file, no other file of records such as "
             "papers.csv, and no two folders such as articles/ and summaries/."
         )
-    return _alike(files, "corpus")
+    return _one_corpus(files, "corpus")
 
 
 def _find_pairs(tree: Tree, config: DataConfig) -> dict[str, list[Pair]]:
@@ -92,7 +92,7 @@ def _find_pairs(tree: Tree, config: DataConfig) -> dict[str, list[Pair]]:
     kinds = {x + plural: kind for kind in names for x in names[kind] for plural in ("", "s")}
     splits = {x: split for split in SPLIT_NAMES for x in SPLIT_NAMES[split]}
     found: dict[tuple[str, str], dict[str, File]] = collections.defaultdict(dict)
-    twins = []
+    clashes = []
     for path, file in tree.items():
         folders = [part.lower() for part in path[:-1]]
         places = [i for i, folder in enumerate(folders) if folder in kinds]
@@ -102,11 +102,11 @@ def _find_pairs(tree: Tree, config: DataConfig) -> dict[str, list[Pair]]:
             inner = "/".join(x for x in path[places[-1] + 1 :] if x.lower() not in splits)
             id_ = re.sub(r"\.\w+(\.(gz|bz2|xz|zst))?$", "", inner)
             if (other := found[split, id_].setdefault(kind, file)) is not file:
-                twins.append(f"Both {other.name} and {file.name} could be one {kind}. Keep one.")
+                clashes.append(f"Both {other.name} and {file.name} could be one {kind}. Keep one.")
     if not any(len(files) == 2 for files in found.values()):
         return {}
-    if twins:
-        raise UserError(twins[0])
+    if clashes:
+        raise UserError(clashes[0])
     pairs = collections.defaultdict(list)
     for (split, id_), files in found.items():
         pairs[split].append(Pair(id_, files.get("article"), files.get("summary")))
@@ -114,9 +114,10 @@ def _find_pairs(tree: Tree, config: DataConfig) -> dict[str, list[Pair]]:
 
 
 def _splits_in(tree: Tree) -> dict[str, list[File]]:
+    """The data files that a split's name marks, in their own name or as their folder's."""
     in_folders: list[tuple[str, File]] = []
     by_name: list[tuple[str, File]] = []
-    others = 0
+    other_json_files = 0
     for path, file in tree.items():
         if len(path) > 2 or not _is_data(path, file):
             continue
@@ -125,16 +126,16 @@ def _splits_in(tree: Tree) -> dict[str, list[File]]:
         if len(named) == 1:
             (in_folders if len(path) == 2 else by_name).append((named[0], file))
         else:
-            others += len(path) == 1 and file.suffix == ".json"
+            other_json_files += len(path) == 1 and file.suffix == ".json"
     # Among many papers, "a-test-of-attention.json" is one more paper.
-    if others > 5 * len(by_name) and all(file.suffix == ".json" for _, file in by_name):
+    if other_json_files > 5 * len(by_name) and all(file.suffix == ".json" for _, file in by_name):
         by_name = []
     splits = {x: [file for y, file in in_folders + by_name if x == y] for x in SPLIT_NAMES}
-    return {split: _alike(files, f"{split} split") for split, files in splits.items() if files}
+    return {split: _one_corpus(files, f"{split} split") for split, files in splits.items() if files}
 
 
-def _alike(files: list[File], what: str) -> list[File]:
-    """The files, if they are numbered shards or a JSON file for each paper."""
+def _one_corpus(files: list[File], what: str) -> list[File]:
+    """The files. Raises `UserError` unless they are numbered shards, or JSON for each paper."""
     shards = {re.sub(r"[-_.]?[0-9a-f]{12,}|\d+", "", x.name.rpartition("/")[2]): x for x in files}
     if len(shards) > 1 and any(file.suffix != ".json" for file in files):
         first, second, *_ = shards.values()

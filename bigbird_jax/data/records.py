@@ -41,13 +41,16 @@ Record = tuple[str, Any]
 
 
 def matching(kind: str, names: Iterable[Any], config: DataConfig) -> list[Any]:
-    """The names that could be those of this kind of field, in any case and spacing."""
+    """The names that could be this kind of field's, in any case and spacing.
+
+    The kinds are the keys of `USUAL_NAMES`. The config's `<kind>_field`, if set, replaces those.
+    """
     names, given = list(names), getattr(config, f"{kind}_field")
     if given and given in names:
         return [name for name in names if name == given]
 
     def among(wanted: Iterable[str]) -> list[Any]:
-        return [name for choice in map(_plain, wanted) for name in names if _plain(name) == choice]
+        return [name for x in wanted for name in names if _normalised(name) == _normalised(x)]
 
     if given:
         return among([given])
@@ -166,12 +169,12 @@ def title_of(record: Mapping[Any, Any], config: DataConfig, where: str) -> str:
 
 
 @functools.lru_cache(1024)
-def _plain(name: Any) -> str:
+def _normalised(name: Any) -> str:
     return re.sub(r"[\W_]+", "", str(name)).casefold()
 
 
 def _as_list(value: Any, what: str) -> Any:
-    """The list that a text is the print of, or else the value itself."""
+    """A text such as "['a', 'b']" as that list. Any other value is returned as it is."""
     if not isinstance(value, str) or not _PRINTED_LIST.fullmatch(value):
         return value
     items = re.findall(rf"{_QUOTED}|\.\.\.", value)

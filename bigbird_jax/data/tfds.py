@@ -1,5 +1,6 @@
 """Text-to-text data sets of TensorFlow Datasets, read without TensorFlow."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -91,9 +92,8 @@ def _papers_archive(root: Path, variant: str) -> Path:
     url = known[variant]
     archive = root / "downloads" / "manual" / urls[url].filename
     if not archive.exists():
-        print(
-            f"Downloading {archive.name}, {urls[url].size}, to {archive.parent}.", file=sys.stderr
-        )
+        size = urls[url].size
+        print(f"Downloading {archive.name}, {size}, to {archive.parent}.", file=sys.stderr)
         try:
             manager = tfds.download.DownloadManager(download_dir=root / "downloads", url_infos=urls)
             downloaded = Path(manager.download(url))
@@ -120,25 +120,20 @@ def _prepare(root: Path, dataset: str, name: str) -> Path:
         )
     try:
         builder = tfds.builder(name, data_dir=root, file_format="array_record")
-        size = sum(info.size for info in (builder.url_infos or {}).values())
-        amount = (
-            f"up to {tfds.core.utils.Size(size)}" if size else "of a size that TFDS does not state"
-        )
+        size = tfds.core.utils.Size(sum(x.size for x in (builder.url_infos or {}).values()))
+        amount = f"up to {size}" if size else "of a size that TFDS does not state"
         print(f"Downloading {name}, {amount}, and preparing it in {root}.", file=sys.stderr)
-        builder.download_and_prepare(
-            download_config=tfds.download.DownloadConfig(try_download_gcs=False)
-        )
+        download = tfds.download.DownloadConfig(try_download_gcs=False)
+        builder.download_and_prepare(download_config=download)
     except Exception as error:
-        advice = "Or download the data yourself, and give its files as data.source."
-        cause = _cause(error)
+        cause, problem = _cause(error), f"Could not prepare {name}: {_reason(error)}. Try again."
         if isinstance(cause, ModuleNotFoundError) and cause.name == "tensorflow":
-            raise UserError(
+            problem = (
                 f"TFDS needs TensorFlow to prepare {name}, once; training does not. Install it: "
-                f"pip install tensorflow. {advice}"
-            ) from error
-        raise UserError(
-            f"Could not prepare {name}: {_reason(error)}. Try again. {advice}"
-        ) from error
+                "pip install tensorflow."
+            )
+        advice = "Or download the data yourself, and give its files as data.source."
+        raise UserError(f"{problem} {advice}") from error
     return Path(builder.data_dir)
 
 
@@ -162,13 +157,11 @@ def _read(
 
 
 def _examples(features: Any, shard: Path, expected: int) -> Iterator[Record]:
+    if ".array_record" not in shard.name and ".tfrecord" not in shard.name:
+        raise UserError(f"{shard} is neither ArrayRecord nor TFRecord. Prepare it as one of them.")
+    read = _tf_records if ".tfrecord" in shard.name else _array_records
     number = 0
     try:
-        if ".array_record" not in shard.name and ".tfrecord" not in shard.name:
-            raise UserError(
-                f"{shard} is neither ArrayRecord nor TFRecord. Prepare it as one of them."
-            )
-        read = _tf_records if ".tfrecord" in shard.name else _array_records
         for number, data in enumerate(read(shard), 1):
             example = features.deserialize_example_np(data)
             fields = {
@@ -186,11 +179,8 @@ def _array_records(shard: Path) -> Iterator[bytes]:
     # Imported late: TFDS installs it only on Linux.
     from array_record.python.array_record_module import ArrayRecordReader
 
-    reader = ArrayRecordReader(str(shard))
-    try:
+    with contextlib.closing(ArrayRecordReader(str(shard))) as reader:
         yield from (reader.read() for _ in range(reader.num_records()))
-    finally:
-        reader.close()
 
 
 def _tf_records(shard: Path) -> Iterator[bytes]:
@@ -199,10 +189,8 @@ def _tf_records(shard: Path) -> Iterator[bytes]:
 
         def checked(data: bytes) -> bytes:
             crc = google_crc32c.value(data)
-            if (
-                struct.unpack("<I", file.read(4))[0]
-                != ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
-            ):
+            masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
+            if struct.unpack("<I", file.read(4)) != (masked,):
                 raise RuntimeError("its checksum is wrong")
             return data
 

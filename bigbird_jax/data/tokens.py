@@ -45,9 +45,8 @@ def learned_tokenizer(corpus: Corpus, vocab_size: int) -> Tokenizer:
 
     depends_on = [corpus.train_digest, vocab_size, tokenizers.__version__]
     path = cache.entry(corpus.path.parent, "vocabulary", depends_on, rows)
-    return Tokenizer(
-        tokenizers.Tokenizer.from_str(cache.StoredList(path, "tokenizer", bytes.decode)[0])
-    )
+    (text,) = cache.StoredList(path, "tokenizer", bytes.decode)
+    return Tokenizer(tokenizers.Tokenizer.from_str(text))
 
 
 def training_examples(
@@ -69,12 +68,12 @@ def training_examples(
                 yield "train", len(source).to_bytes(4) + np.array(source + target, dtype).tobytes()
 
     def decode(row: bytes) -> Example:
-        return Example(*np.split(np.frombuffer(row, dtype, offset=4), [int.from_bytes(row[:4])]))
+        source_length, ids = int.from_bytes(row[:4]), np.frombuffer(row, dtype, offset=4)
+        return Example(ids[:source_length], ids[source_length:])
 
     depends_on = [corpus.train_digest, count, tokenizer.to_json(), prefix, tokenizers.__version__]
-    return cache.StoredList(
-        cache.entry(corpus.path.parent, "tokens", depends_on, rows), "train", decode
-    )
+    path = cache.entry(corpus.path.parent, "tokens", depends_on, rows)
+    return cache.StoredList(path, "train", decode)
 
 
 def _groups(documents: Iterable[Document]) -> Iterator[list[Document]]:

@@ -32,8 +32,8 @@ NOT_TABLES = re.compile(rb"%PDF|\{\\rtf|\xd0\xcf\x11\xe0|SQLite|\x1f\x8b|7z\xbc|
 def user_source(path: Path, config: DataConfig) -> Source:
     """The splits that `path` holds."""
     notes: list[str] = []
-    found: Mapping[str, Sequence[File | Pair]] = {"all": [whole := on_disk(path)]}
-    on_disk_files = [path]
+    whole, on_disk_files = on_disk(path), [path]
+    found: Mapping[str, Sequence[File | Pair]] = {"all": [whole]}
     if path.is_dir() or whole.suffix in archives.ARCHIVES:
         tree = archives.folder_files(path) if path.is_dir() else archives.archive_files(whole)
         found = layouts.find_splits(str(path), tree, config)

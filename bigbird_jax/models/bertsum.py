@@ -61,7 +61,7 @@ class Sentences(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class BertSumSpec(Spec):
-    """Of the encoder and the head, or with `config.freeze` of the head alone."""
+    """BertSum's settings. With `config.freeze`, the model that it builds is the head alone."""
 
     shape: Architecture
     config: BertSumConfig
@@ -76,16 +76,16 @@ class BertSumSpec(Spec):
 
     @property
     def length(self) -> int:
-        """Of all the windows together."""
-        return -(-self.max_length // self.window) * self.window
+        """The tokens in all the windows together."""
+        return math.ceil(self.max_length / self.window) * self.window
 
     @property
     def max_sentences(self) -> int:
-        """The most that a document has read."""
+        """The most sentences that are read of a document."""
         return self.max_length // TOKENS_A_SENTENCE
 
     def thawed(self) -> "BertSumSpec":
-        """The whole model."""
+        """The spec of the whole model, encoder and head."""
         return dataclasses.replace(self, config=dataclasses.replace(self.config, freeze=False))
 
     def build(self, rngs: nnx.Rngs) -> "BertSum":
@@ -100,9 +100,8 @@ class BertSumSpec(Spec):
 
 
 def _stack(shape: Architecture, precision: str, rngs: nnx.Rngs) -> Stack:
-    return Stack(
-        shape, StackSpec(AttentionConfig(), False, 1, 0, precision), shape.encoder_layers, rngs
-    )
+    dense = StackSpec(AttentionConfig(), causal=False, max_length=1, seed=0, precision=precision)
+    return Stack(shape, dense, shape.encoder_layers, rngs)
 
 
 class Bert(nnx.Module):
@@ -147,9 +146,8 @@ class Head(nnx.Module):
             scale_queries=True,
         )
         if config.head == "conv":
-            self.convolution = Linear(
-                shape, (spec.shape.width, width), spec.precision, rngs, wide=True
-            )
+            size = spec.shape.width, width
+            self.convolution = Linear(shape, size, spec.precision, rngs, wide=True)
         self.of_starts = _stack(shape, spec.precision, rngs)
         if config.head == "dual":
             self.of_sums = _stack(shape, spec.precision, rngs)
@@ -158,7 +156,7 @@ class Head(nnx.Module):
     def __call__(
         self, vectors_BxTx2xE: Array, mask_BxT: Array, dropout: Dropout = NO_DROPOUT
     ) -> Array:
-        """[B, T], from each sentence's [CLS] vector and the sum of its words' vectors."""
+        """[B, T]: each sentence's logit, from `BertSum.vectors`."""
 
         def read(stack: Stack, x: Array, number: int) -> Array:
             x = stack.embed(x, jnp.arange(x.shape[1]))
@@ -180,15 +178,16 @@ class BertSum(nnx.Module):
     def __init__(self, spec: BertSumSpec, rngs: nnx.Rngs) -> None:
         self.window = spec.window
         # Drawn first and from another stream, so that all heads share one encoder from scratch.
-        own = nnx.Rngs(rngs.positions())
+        encoder_rngs = nnx.Rngs(rngs.positions())
         self.head = Head(spec, rngs)
         if not spec.config.freeze:
-            self.bert = Bert(spec.shape, spec.precision, own)
+            self.bert = Bert(spec.shape, spec.precision, encoder_rngs)
 
     def vectors(self, batch: Windows, dropout: Dropout = NO_DROPOUT, remat: bool = False) -> Array:
-        """[B, T, 2, E]: what the head reads. A window that is all padding is skipped."""
+        """[B, T, 2, E]: each sentence's [CLS] vector, and the sum of its words' vectors."""
 
         def encode(window: tuple[Array, Array, Array, Array]) -> Array:
+            # A window that is all padding is skipped.
             ids, mask, segment, index = window
             return jax.lax.cond(
                 mask.any(),
@@ -196,7 +195,8 @@ class BertSum(nnx.Module):
                 lambda: jnp.zeros((*ids.shape, self.bert.embedding.shape[1])),
             )
 
-        windows = [x.reshape(len(x), -1, self.window).swapaxes(0, 1) for x in batch[:3]]
+        inputs = batch.source_BxS, batch.source_mask_BxS, batch.segment_BxS
+        windows = [x.reshape(len(x), -1, self.window).swapaxes(0, 1) for x in inputs]
         x_WxBxLxE = jax.lax.map(encode, (*windows, jnp.arange(len(windows[0]))))
 
         def of_document(x_SxE: Array, sentence_S: Array, start_T: Array) -> Array:

@@ -34,25 +34,29 @@ class Sequences(NamedTuple):
     target_mask_BxT: Any
 
 
-class Keys(NamedTuple):
-    """One layer's keys and values, [B, L, H, D]."""
+class KV(NamedTuple):
+    """One layer's keys and values, each [B, L, H, D]."""
 
     k: Array
     v: Array
 
 
-class Written(NamedTuple):
-    """What one layer keeps of each beam."""
+class LayerCache(NamedTuple):
+    """What one layer keeps of each beam while it decodes."""
 
-    keys: Keys
-    """The key that each of the summary's tokens would end."""
-    recent: Keys
-    """Of the last tokens, before compression."""
+    summary: KV
+    """At each of the summary's places, the key of the group of tokens that ends there."""
+    recent: KV
+    """Of the last group of tokens, before compression."""
+
+
+# (x_Kx1xE, its place in the summary, the cache) -> the layer's output, and the new cache
+LayerStep = Callable[[Array, Array, LayerCache], tuple[Array, LayerCache]]
 
 
 @dataclasses.dataclass(frozen=True)
 class DmcaSpec(Spec):
-    """Of the decoder."""
+    """The decoder's settings. `max_length` is that of the article and the summary together."""
 
     shape: Architecture
     config: DmcaConfig
@@ -89,68 +93,66 @@ class DecoderLayer(nnx.Module):
         )
         self.attention_residual, self.mlp_residual = Residual(shape, rngs), Residual(shape, rngs)
 
-    def __call__(self, x: Array, mask_BxL: Array, dropout: Dropout) -> tuple[Array, Keys, Array]:
-        """The output, the keys before compression, and each document's imbalance of experts."""
-        q, keys = self._project(x)
-        y = compressed.attend_causally(self.kind, self.config, q, *self.compress(keys))
-        x, imbalance_B = self._finish(x, y, mask_BxL, dropout)
-        return x, keys, imbalance_B
+    def __call__(self, x: Array, mask_BxL: Array, dropout: Dropout) -> tuple[Array, KV, Array]:
+        """The output [B, L, E], the keys and values before compression, and `imbalance` [B]."""
+        q, kv = self._project(x)
+        y = compressed.attend_causally(self.kind, self.config, q, *self.compress(kv))
+        x, imbalance_B = self._after_attention(x, y, mask_BxL, dropout)
+        return x, kv, imbalance_B
 
-    def compress(self, keys: Keys) -> Keys:
+    def compress(self, kv: KV) -> KV:
         """For M, a key for each group of tokens. A last group that is short stays hidden."""
         if self.kind != "M":
-            return keys
+            return kv
 
         def convolve(convolution: Linear, x_BxLxHxD: Array) -> Array:
             groups = jax.vmap(lambda x: to_blocks(x, self.stride))(x_BxLxHxD)
             y = convolution(jax.lax.collapse(groups, 2))
             return y.reshape(*y.shape[:2], *x_BxLxHxD.shape[2:])
 
-        return Keys(
-            convolve(self.key_convolution, keys.k), convolve(self.value_convolution, keys.v)
-        )
+        return KV(convolve(self.key_convolution, kv.k), convolve(self.value_convolution, kv.v))
 
-    def start(
-        self, keys: Keys, used: Array, beams: int, length: int
-    ) -> tuple[Callable[[Array, Array, Written], tuple[Array, Written]], Written]:
-        """After an article of `used` tokens: the layer on one token of each beam, and its cache."""
+    def start(self, kv: KV, used: Array, beams: int, length: int) -> tuple[LayerStep, LayerCache]:
+        """The step, and its first cache, for `length` tokens after an article of `used` tokens."""
 
-        def last(count: int) -> Keys:
+        def last_tokens(count: int) -> KV:
             place = jnp.maximum(used - count + jnp.arange(count), 0)
-            return jax.tree.map(lambda x: x[:, place], keys)
+            return jax.tree.map(lambda x: x[:, place], kv)
 
         if self.kind == "L":
-            article = last(self.config.block_size)
+            article = last_tokens(self.config.block_size)
             article_S = used - self.config.block_size + jnp.arange(self.config.block_size)
         else:
-            article = self.compress(keys)
+            article = self.compress(kv)
             article_S = compressed.key_places(self.kind, self.config, article.k.shape[1])
         key_S = jnp.concatenate([article_S, used + jnp.arange(length)])
         is_real_S = jnp.pad((article_S >= 0) & (article_S < used), (0, length), constant_values=1)
         article = jax.tree.map(lambda x: x[0].swapaxes(0, 1), article)
 
-        def step(x_Kx1xE: Array, position: Array, written: Written) -> tuple[Array, Written]:
-            q, new = self._project(x_Kx1xE)
-            recent = jax.tree.map(lambda a, b: jnp.hstack([a[:, 1:], b]), written.recent, new)
-            write = functools.partial(
-                jax.lax.dynamic_update_slice_in_dim, start_index=position, axis=1
-            )
-            own = jax.tree.map(write, written.keys, self.compress(recent))
+        def step(x_Kx1xE: Array, position: Array, cache: LayerCache) -> tuple[Array, LayerCache]:
+            def write(old: Array, new: Array) -> Array:
+                return jax.lax.dynamic_update_slice_in_dim(old, new, position, axis=1)
+
+            q, kv = self._project(x_Kx1xE)
+            recent = jax.tree.map(lambda old, new: jnp.hstack([old[:, 1:], new]), cache.recent, kv)
+            summary = jax.tree.map(write, cache.summary, self.compress(recent))
             seen_S = compressed.visible(self.kind, self.config, (used + position)[None], key_S)[0]
-            y = _attend_step(q[:, 0], article, own, seen_S & is_real_S)[:, None]
-            x, _ = self._finish(x_Kx1xE, y, jnp.ones((beams, 1), bool), NO_DROPOUT)
-            return x, Written(own, recent)
+            y = _attend_step(q[:, 0], article, summary, seen_S & is_real_S)[:, None]
+            x, _ = self._after_attention(x_Kx1xE, y, jnp.ones((beams, 1), bool), NO_DROPOUT)
+            return x, LayerCache(summary, recent)
 
-        empty = jnp.zeros((beams, length, *keys.k.shape[2:]), keys.k.dtype)
-        recent = jax.tree.map(lambda x: x.repeat(beams, 0), last(self.stride))
-        return step, Written(Keys(empty, empty), recent)
+        empty = jnp.zeros((beams, length, *kv.k.shape[2:]), kv.k.dtype)
+        recent = jax.tree.map(lambda x: x.repeat(beams, 0), last_tokens(self.stride))
+        return step, LayerCache(KV(empty, empty), recent)
 
-    def _project(self, x: Array) -> tuple[Array, Keys]:
+    def _project(self, x: Array) -> tuple[Array, KV]:
         normed = self.attention_residual.read(x)
         q, k, v = self.attention.qkv(normed, normed)
-        return q, Keys(k, v)
+        return q, KV(k, v)
 
-    def _finish(self, x: Array, y: Array, mask_BxL: Array, dropout: Dropout) -> tuple[Array, Array]:
+    def _after_attention(
+        self, x: Array, y: Array, mask_BxL: Array, dropout: Dropout
+    ) -> tuple[Array, Array]:
         x = self.attention_residual.write(x, dropout.fork(0)(self.attention.join(y)))
         if isinstance(self.mlp, Experts):
             y, weight_BxLxX = self.mlp(self.mlp_residual.read(x))
@@ -160,8 +162,8 @@ class DecoderLayer(nnx.Module):
         return self.mlp_residual.write(x, dropout.fork(2)(y)), imbalance_B
 
 
-def _attend_step(q_KxHxD: Array, article: Keys, own: Keys, visible_S: Array) -> Array:
-    """Each beam over the article's keys [H, S, D], which all beams share, and over its own."""
+def _attend_step(q_KxHxD: Array, article: KV, own: KV, visible_S: Array) -> Array:
+    """[K, H, D]: each beam over the article's keys [H, S, D], which all share, and its own."""
     wide = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
     logits = [wide("khd,hsd->hks", q_KxHxD, article.k), wide("khd,kthd->hkt", q_KxHxD, own.k)]
     weight = jax.nn.softmax(jnp.dstack(logits) * q_KxHxD.shape[2] ** -0.5, where=visible_S)
@@ -186,19 +188,16 @@ class Decoder(nnx.Module):
 
     def __call__(
         self, ids_BxL: Array, mask_BxL: Array, dropout: Dropout = NO_DROPOUT, remat: bool = False
-    ) -> tuple[Array, list[Keys], Array]:
-        """The last layer's output, each layer's keys, and each document's imbalance of experts."""
+    ) -> tuple[Array, list[KV], Array]:
+        """The last layer's output [B, L, E], each layer's keys and values, and `imbalance` [B]."""
         x = dropout.fork(self.depth)(self._embed(ids_BxL, jnp.arange(ids_BxL.shape[1])))
-        keys, imbalance_B = [], jnp.zeros(len(x))
+        kvs, total_imbalance_B = [], jnp.zeros(len(x))
         for index, layer in enumerate(self._layers()):
-
-            def apply(layer: DecoderLayer, x: Array, index: int = index) -> Any:
-                return layer(x, mask_BxL, dropout.fork(index))
-
-            x, own, own_imbalance_B = (jax.checkpoint(apply) if remat else apply)(layer, x)
-            keys.append(own)
-            imbalance_B += own_imbalance_B
-        return x, keys, imbalance_B
+            apply = functools.partial(layer, mask_BxL=mask_BxL, dropout=dropout.fork(index))
+            x, kv, imbalance_B = (jax.checkpoint(apply) if remat else apply)(x)
+            kvs.append(kv)
+            total_imbalance_B += imbalance_B
+        return x, kvs, total_imbalance_B
 
     def logits(self, x_BxLxE: Array) -> Array:
         """[B, L, V], from the last layer's output."""
@@ -220,28 +219,26 @@ class Decoder(nnx.Module):
         return jax.lax.map(jax.checkpoint(of_chunk, prevent_cse=False), chunks).sum()
 
     def loss(self, batch: Sequences, smoothing: float, dropout: Dropout, remat: bool) -> Array:
-        """The training loss: the cross-entropy, and a charge on each token for unused experts."""
+        """The training loss: the cross-entropy, and a penalty on each token for unused experts."""
         x, _, imbalance_B = self(batch.source_BxS, batch.source_mask_BxS, dropout, remat)
-        charge = BALANCE_WEIGHT * (imbalance_B * batch.target_mask_BxT.sum(1)).sum()
-        return self.summed_loss(x, batch, smoothing) + charge
+        penalty = BALANCE_WEIGHT * (imbalance_B * batch.target_mask_BxT.sum(1)).sum()
+        return self.summed_loss(x, batch, smoothing) + penalty
 
     def start_decoding(
-        self, keys: list[Keys], used: Array, beams: int, length: int
-    ) -> tuple[Callable[[Array, Array, list[Written]], tuple[Array, list[Written]]], list[Written]]:
+        self, kvs: list[KV], used: Array, beams: int, length: int
+    ) -> tuple[Callable[..., tuple[Array, list[LayerCache]]], list[LayerCache]]:
         """After one article of `used` tokens: a function that decodes a token, and its cache."""
-        pairs = zip(self._layers(), keys, strict=True)
-        started = [layer.start(own, used, beams, length) for layer, own in pairs]
+        pairs = zip(self._layers(), kvs, strict=True)
+        started = [layer.start(kv, used, beams, length) for layer, kv in pairs]
 
-        def step(
-            token_1xK: Array, position: Array, cache: list[Written]
-        ) -> tuple[Array, list[Written]]:
+        def step(token_1xK: Array, position: Array, caches: list[LayerCache]) -> tuple[Array, Any]:
             x_Kx1xE, updated = self._embed(token_1xK.T, (used + position)[None]), []
-            for (apply, _), written in zip(started, cache, strict=True):
-                x_Kx1xE, written = apply(x_Kx1xE, position, written)
-                updated.append(written)
+            for (layer_step, _), cache in zip(started, caches, strict=True):
+                x_Kx1xE, cache = layer_step(x_Kx1xE, position, cache)
+                updated.append(cache)
             return self.logits(x_Kx1xE).swapaxes(0, 1), updated
 
-        return step, [written for _, written in started]
+        return step, [cache for _, cache in started]
 
     def _layers(self) -> list[DecoderLayer]:
         return [self.stack[f"layer_{index}"] for index in range(self.depth)]

@@ -22,7 +22,10 @@ class Experts(nnx.Module):
         self.out_kernel = nnx.Param(init(rngs.params(), (count, shape.mlp_width, shape.width)))
 
     def __call__(self, x_BxLxE: Array) -> tuple[Array, Array]:
-        """The output, and the weight [B, L, X] that each token gives each expert."""
+        """The output [B, L, E], and the weight [B, L, X] that each token gives each expert.
+
+        Each of the R tokens uses U experts. Those uses are sorted by expert for the products.
+        """
         x_RxE, count = jax.lax.collapse(x_BxLxE, 0, 2), self.gate.shape[1]
         logits_RxU, expert_RxU = jax.lax.top_k(x_RxE @ self.gate[...], self.used)
         weight_RxU = jax.nn.softmax(logits_RxU)
@@ -33,12 +36,9 @@ class Experts(nnx.Module):
             operands = x.astype(self.precision), kernel[...].astype(self.precision)
             return jax.lax.ragged_dot(*operands, sizes_X)
 
-        hidden = ACTIVATIONS[self.activation](
-            product(x_RxE[order // self.used], self.hidden_kernel)
-        )
-        y_RxUxE = product(hidden, self.out_kernel)[jnp.argsort(order)].reshape(
-            *weight_RxU.shape, -1
-        )
+        hidden = product(x_RxE[order // self.used], self.hidden_kernel)
+        sorted_outputs = product(ACTIVATIONS[self.activation](hidden), self.out_kernel)
+        y_RxUxE = sorted_outputs[jnp.argsort(order)].reshape(*weight_RxU.shape, -1)
         y_RxE = (weight_RxU[:, :, None] * y_RxUxE).sum(1)
         weight_RxX = (weight_RxU[:, :, None] * jax.nn.one_hot(expert_RxU, count)).sum(1)
         return y_RxE.reshape(x_BxLxE.shape), weight_RxX.reshape(*x_BxLxE.shape[:2], count)

@@ -1,6 +1,7 @@
 """XLNet (Yang et al. 2019): two streams over a segment, and a memory of M earlier tokens."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -57,7 +58,7 @@ class Streams(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class XLNetSpec(Spec):
-    """Of XLNet. Its depth is the shape's `encoder_layers`."""
+    """XLNet's settings. Its depth is the shape's `encoder_layers`."""
 
     shape: Architecture
     config: XLNetConfig
@@ -66,8 +67,8 @@ class XLNetSpec(Spec):
 
     @property
     def num_targets(self) -> int:
-        """In a full segment."""
-        return -(-self.config.segment // self.config.predict_one_in)
+        """How many tokens of a full segment are predicted."""
+        return math.ceil(self.config.segment / self.config.predict_one_in)
 
     def build(self, rngs: nnx.Rngs) -> "XLNet":
         return XLNet(self, rngs)
@@ -99,7 +100,7 @@ class RelativeLayer(nnx.Module):
         length: int,
         dropout: Dropout,
     ) -> Array:
-        """Queries at places in a segment of this length, over the memory and that segment."""
+        """[B, Q, E]: queries at places in a segment of this length, over the memory and it."""
         attention, num_keys = self.attention, keys_BxKxE.shape[1]
         q, k, v = (x.astype(jnp.float32) for x in attention.qkv(x_BxQxE, keys_BxKxE))
         # Every distance from a query back to a key, longest first, so that a query's are a slice.
@@ -107,15 +108,13 @@ class RelativeLayer(nnx.Module):
         r_RxHxD = attention.heads(self.position, distances[None])[0].astype(jnp.float32)
         by_position = (q + self.position_bias[...]) * attention.scale
         scores_BxQxHxR = jnp.einsum("bqhd,rhd->bqhr", by_position, r_RxHxD)
-        own = jax.vmap(jax.vmap(lambda x, i: jax.lax.dynamic_slice_in_dim(x, i, num_keys, 1)))
-        bias_BxHxQxK = own(scores_BxQxHxR, length - 1 - place_BxQ).swapaxes(1, 2)
+        shift = jax.vmap(jax.vmap(lambda x, i: jax.lax.dynamic_slice_in_dim(x, i, num_keys, 1)))
+        bias_BxHxQxK = shift(scores_BxQxHxR, length - 1 - place_BxQ).swapaxes(1, 2)
         bias_BxHxQxK = jnp.where(visible_BxQxK[:, None], bias_BxHxQxK, -jnp.inf)
         by_content = (q + self.content_bias[...]) * attention.scale
         q, k, v = (x.swapaxes(1, 2) for x in (by_content, k, v))
-        y = softmax_attention(None, q, k, v, bias_BxHxQxK)
-        x = self.attention_residual.write(
-            x_BxQxE, dropout.fork(0)(attention.join(y.swapaxes(1, 2)))
-        )
+        y_BxQxHxD = softmax_attention(None, q, k, v, bias_BxHxQxK).swapaxes(1, 2)
+        x = self.attention_residual.write(x_BxQxE, dropout.fork(0)(attention.join(y_BxQxHxD)))
         return self.mlp_residual.write(x, dropout.fork(2)(self.mlp(x, dropout.fork(1))))
 
 
@@ -125,15 +124,15 @@ class XLNet(nnx.Module):
     def __init__(self, spec: XLNetSpec, rngs: nnx.Rngs) -> None:
         self.shape = shape = spec.shape
         self.precision = spec.precision
-        small = shape.width**-0.5
-        self.embedding = nnx.Param(small * rngs.params.normal((shape.vocab_size, shape.width)))
-        self.query_start = nnx.Param(small * rngs.params.normal((shape.width,)))
+        std = shape.width**-0.5
+        self.embedding = nnx.Param(std * rngs.params.normal((shape.vocab_size, shape.width)))
+        self.query_start = nnx.Param(std * rngs.params.normal((shape.width,)))
         self.logit_bias = nnx.Param(jnp.zeros(shape.vocab_size))
         build = jax.vmap(lambda key: RelativeLayer(shape, spec.precision, nnx.Rngs(key)))
         self.stack = nnx.Dict(layers=build(jax.random.split(rngs.params(), shape.encoder_layers)))
 
     def empty_memory(self, batch: int, length: int) -> SegmentMemory:
-        """Room for this many tokens."""
+        """A memory with room for `length` tokens, and none in it."""
         states = jnp.zeros((self.shape.encoder_layers, batch, length, self.shape.width))
         return SegmentMemory(states, jnp.zeros((batch, length), bool))
 
@@ -148,7 +147,8 @@ class XLNet(nnx.Module):
     ) -> Streams:
         """Reads a segment. `targets` are places [B, T] in the order of prediction, and their mask.
 
-        The other tokens come first in the factorisation, and all see one another.
+        A token's turn is its rank in the factorisation order. The targets have turns from 1 on.
+        The other tokens have turn 0, and so all see one another.
         """
         (batch, length), kept = ids_BxS.shape, memory.mask_BxM.shape[1]
         place_BxT, is_target_BxT = targets or (ids_BxS[:, :0], mask_BxS[:, :0])
@@ -187,15 +187,8 @@ class XLNet(nnx.Module):
         memory = self.empty_memory(*batch.context_BxM.shape)
         if batch.context_BxM.size:
             memory = self(batch.context_BxM, batch.context_mask_BxM, memory).memory
-        targets = batch.place_BxT, batch.target_mask_BxT
-        streams = self(
-            batch.source_BxS,
-            batch.source_mask_BxS,
-            jax.lax.stop_gradient(memory),
-            targets,
-            dropout,
-            remat,
-        )
+        memory, targets = jax.lax.stop_gradient(memory), (batch.place_BxT, batch.target_mask_BxT)
+        streams = self(batch.source_BxS, batch.source_mask_BxS, memory, targets, dropout, remat)
         target_BxT = jnp.take_along_axis(batch.source_BxS, batch.place_BxT, axis=1)
         logits = self.logits(streams.query_BxTxE)
         return cross_entropy(logits, target_BxT, batch.target_mask_BxT, smoothing)

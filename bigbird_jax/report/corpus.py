@@ -15,10 +15,10 @@ from bigbird_jax.data.documents import (
     Source,
     article_key,
     is_leaked,
-    words,
 )
 from bigbird_jax.metrics import rouge
 from bigbird_jax.text.spelling import MUCH_UNSPELLED
+from bigbird_jax.text.stems import words
 from bigbird_jax.text.tokenizer import Tokenizer
 
 PERCENTILES = {"min": 0, "p10": 10, "median": 50, "p90": 90, "p99": 99, "max": 100}

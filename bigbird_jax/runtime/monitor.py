@@ -32,9 +32,8 @@ class Monitor:
         self._label, self._folder, self._writer = label, folder, None
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
-            self._writer = RecordWriter(
-                (folder / f"events.out.tfevents.{time.time_ns()}").open("wb")
-            )
+            path = folder / f"events.out.tfevents.{time.time_ns()}"
+            self._writer = RecordWriter(path.open("wb"))
         self._write(0, file_version="brain.Event:2")
 
     def bar(self, task: str, unit: str, total: int, done: int = 0) -> "tqdm[Any]":

@@ -14,7 +14,10 @@ TOLERATED = 0.02
 
 
 def ticks() -> dict[str, int]:
-    """Since boot, on this process's cores: hundredths of a second. 0 without Linux's counters."""
+    """The stolen and the wanted time of this process's cores since boot, in hundredths of a second.
+
+    Both are 0 without Linux's counters.
+    """
     stolen = wanted = 0
     if hasattr(os, "sched_getaffinity") and os.access(STAT, os.R_OK):
         cores = {f"cpu{number}" for number in os.sched_getaffinity(0)}

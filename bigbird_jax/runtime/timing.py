@@ -39,9 +39,9 @@ class Clock:
         self.seconds = {"train_seconds": 0.0, "data_seconds": 0.0, "compile_seconds": 0.0}
         self._ticks: dict[str, float] = dict.fromkeys(steal.COUNTS, 0)
         self._earlier_peaks: dict[str, float] = {}
-        self._compiler_options = _known(QUICK_COMPILE) if quick_compile else {}
+        self._compiler_options = _supported(QUICK_COMPILE) if quick_compile else {}
         if jax.distributed.is_initialized():
-            self._compiler_options |= _known(COMPILE_ALONE)
+            self._compiler_options |= _supported(COMPILE_ALONE)
 
     @contextlib.contextmanager
     def measure(self, total: str | None = None) -> Iterator[Span]:
@@ -115,11 +115,11 @@ def _peak_memory() -> dict[str, int]:
     return {"peak_memory_bytes": host, "peak_device_memory_bytes": device}
 
 
-def _known(options: dict[str, Any]) -> dict[str, Any]:
+def _supported(options: dict[str, Any]) -> dict[str, Any]:
     """Those of the options that this version of XLA has."""
-    known, nothing = {}, jax.jit(lambda: 0).lower()
+    supported, nothing = {}, jax.jit(lambda: 0).lower()
     for name, value in options.items():
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             nothing.compile({name: value})
-            known[name] = value
-    return known
+            supported[name] = value
+    return supported

@@ -3,7 +3,7 @@
 import hashlib
 import io
 import itertools
-import json
+import math
 import shutil
 import zipfile
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from jax import Array
 from tqdm import tqdm
 
 from bigbird_jax.config import Architecture, RunConfig
+from bigbird_jax.data import cache
 from bigbird_jax.data.batches import examples_at
 from bigbird_jax.data.corpus import Corpus, digest
 from bigbird_jax.data.documents import Document
@@ -41,7 +42,7 @@ from bigbird_jax.training.step import TrainState
 SENTENCE_BUCKET = 128
 FROZEN = "checkpoints/frozen"
 # The vectors of a frozen encoder depend on this code, besides the weights and the settings.
-VECTORS_CODE = ("attention/*.py", "models/*.py", "text/*.py", "systems/windows.py")
+VECTORS_CODE = ("attention/**/*.py", "models/*.py", "text/*.py", "systems/*.py")
 
 
 class BertSum(ModelSystem):
@@ -112,7 +113,7 @@ class BertSum(ModelSystem):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
             Checkpoints(folder).save(_as_state(self._frozen), {})
-        self._cache = corpus.path.parent / f"vectors-{self._fingerprint()}"
+        self._cache = corpus.path.parent / f"vectors-{self._vectors_key()}"
         self._cache.mkdir(exist_ok=True)
         documents, train = self.examples(corpus), self.config.train
         count = min(len(documents), train.steps * train.batch_size * train.accumulate)
@@ -130,33 +131,26 @@ class BertSum(ModelSystem):
         return document
 
     def batch(self, examples: list[Document], draws: list[int], pad_fully: bool) -> Any:
-        rows = [
-            (self._sentences if self.spec.config.freeze else self._windows)(x) for x in examples
-        ]
-        counts = [int(row.target_mask_BxT.sum()) for row in rows]
-        size = self._room(self.spec.max_sentences if pad_fully else max(counts))
-
-        def joined(name: str, *arrays: np.ndarray) -> np.ndarray:
-            if "_BxT" not in name:
-                return np.concatenate(arrays)
-            return np.concatenate([_resized(x, size) for x in arrays])
-
-        return type(rows[0])(*map(joined, rows[0]._fields, *rows))
+        row_of = self._sentences if self.spec.config.freeze else self._windows
+        rows = [row_of(document) for document in examples]
+        most = max(int(row.target_mask_BxT.sum()) for row in rows)
+        size = self.spec.max_sentences if pad_fully else self._bucket(most)
+        rows = [_resized(row, size) for row in rows]
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *rows)
 
     def read(self, article: str, longest: int | None = None) -> Reading:
         sentences, tokenizer = candidates(article), self.card.tokenizer
-        each = tokenizer.encode_all(sentences)
-        windows = pack(each, tokenizer, self.spec, longest or self.spec.max_length)
-        total, read = sum(map(len, each)) + 2 * len(each), int(windows.source_mask_BxS.sum())
-        return Reading(windows, total, read, sentences[: windows.target_mask_BxT.sum()])
+        tokens = tokenizer.encode_all(sentences)
+        windows = pack(tokens, tokenizer, self.spec, longest or self.spec.max_length)
+        total = sum(len(ids) + 2 for ids in tokens)  # With [CLS] and [SEP].
+        read = sentences[: windows.target_mask_BxT.sum()]
+        return Reading(windows, total, int(windows.source_mask_BxS.sum()), read)
 
     def encode(self, reading: Reading) -> Array:
         """[1, T]: each sentence's logit."""
-        size = self._room(len(reading.sentences))
-        vectors = np.asarray(self._vectors(self._frozen | self.params, reading.inputs))
-        return self._logits(
-            self.params, vectors[:, :size], reading.inputs.target_mask_BxT[:, :size]
-        )
+        size, windows = self._bucket(len(reading.sentences)), reading.inputs
+        vectors = np.asarray(self._vectors(self._frozen | self.params, windows))
+        return self._logits(self.params, vectors[:, :size], windows.target_mask_BxT[:, :size])
 
     def write(
         self, reading: Reading, encoded: Array, fixed_length: bool = False
@@ -166,16 +160,18 @@ class BertSum(ModelSystem):
             order = ranking.without_repeats(reading.sentences, order)
         return self.extracted(reading, itertools.islice(order, self.config.extract.sentences))
 
-    def _room(self, count: int) -> int:
-        return min(-(-count // SENTENCE_BUCKET) * SENTENCE_BUCKET, self.spec.max_sentences)
+    def _bucket(self, count: int) -> int:
+        return min(math.ceil(count / SENTENCE_BUCKET) * SENTENCE_BUCKET, self.spec.max_sentences)
 
     def _windows(self, document: Document) -> Windows:
+        """The document with the oracle's labels."""
         reading = self.read(document.article)
         labels = greedy_oracle(reading.sentences, document.summary, self.spec.config.labels)
         reading.inputs.target_BxT[0, labels] = 1
         return reading.inputs
 
     def _sentences(self, document: Document) -> Sentences:
+        """The same, after the frozen encoder has read it, now or for an earlier run."""
         assert self._cache is not None
         path = self._cache / f"{digest([document])}.npz"
         try:
@@ -186,32 +182,18 @@ class BertSum(ModelSystem):
         windows = self._windows(document)
         with self.clock.measure():
             vectors = np.asarray(self._vectors(self._frozen | self.params, windows))
-        own = slice(None), slice(windows.target_mask_BxT.sum())
-        sentences = Sentences(
-            vectors[own],
-            windows.source_mask_BxS,
-            windows.target_BxT[own],
-            windows.target_mask_BxT[own],
-        )
+        labels, mask = windows.target_BxT, windows.target_mask_BxT
+        sentences = _resized(Sentences(vectors, windows.source_mask_BxS, labels, mask), mask.sum())
         np.savez(content := io.BytesIO(), **sentences._asdict())
         files.write_bytes(path, content.getvalue())
         return sentences
 
-    def _fingerprint(self) -> str:
-        spec, package = self.spec, Path(__file__).parents[1]
-        code = [files.digest(x) for each in VECTORS_CODE for x in sorted(package.glob(each))]
-        settings = [
-            spec.window,
-            spec.max_length,
-            spec.config.labels,
-            spec.precision,
-            repr(spec.shape),
-        ]
-        whole = [code, files.digest(Path(__file__)), settings, self.card.tokenizer.to_json()]
-        fingerprint = hashlib.sha256(json.dumps(whole).encode())
-        for name in sorted(self._frozen):
-            fingerprint.update(np.asarray(self._frozen[name]).tobytes())
-        return fingerprint.hexdigest()[:20]
+    def _vectors_key(self) -> str:
+        spec, frozen = self.spec, sorted(self._frozen.items())
+        settings = spec.window, spec.max_length, spec.config.labels, spec.precision
+        weights = [hashlib.sha256(np.asarray(x).tobytes()).hexdigest() for _, x in frozen]
+        depends_on = [settings, repr(spec.shape), weights, self.card.tokenizer.to_json()]
+        return cache.key(depends_on, VECTORS_CODE)
 
 
 def _encoder_of(params: Params) -> Params:
@@ -222,7 +204,11 @@ def _as_state(params: Params) -> TrainState:
     return TrainState(jax.numpy.int32(0), params, ())
 
 
-def _resized(x_1xT: np.ndarray, size: int) -> np.ndarray:
-    """Cut, or filled out with zeros, to this many sentences."""
-    x_1xT = x_1xT[:, :size]
-    return np.pad(x_1xT, [(0, 0), (0, size - x_1xT.shape[1]), *[(0, 0)] * (x_1xT.ndim - 2)])
+def _resized(row: Any, size: int) -> Any:
+    """`Windows` or `Sentences`, cut or padded with zeros to T = `size` sentences."""
+
+    def resize(x: np.ndarray) -> np.ndarray:
+        x = x[:, :size]
+        return np.pad(x, [(0, 0), (0, size - x.shape[1])] + [(0, 0)] * (x.ndim - 2))
+
+    return row._replace(**{name: resize(x) for name, x in row._asdict().items() if "_BxT" in name})

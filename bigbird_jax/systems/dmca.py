@@ -11,7 +11,7 @@ from bigbird_jax.config import Architecture, DecodeConfig, RunConfig
 from bigbird_jax.data.batches import bucket, padded
 from bigbird_jax.data.documents import Document
 from bigbird_jax.data.tokens import Example
-from bigbird_jax.models.dmca import DmcaSpec, Keys, Sequences
+from bigbird_jax.models.dmca import KV, DmcaSpec, Sequences
 from bigbird_jax.models.spec import Params
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.systems.base import RunContext
@@ -28,7 +28,7 @@ class Dmca(GeneratingSystem):
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
-        self._keys = self.clock.compiled(lambda params, *ids: self.spec.bind(params)(*ids)[1])
+        self._keys_and_values = self.clock.compiled(lambda p, *ids: self.spec.bind(p)(*ids)[1])
 
     @classmethod
     def complete(cls, config: RunConfig) -> RunConfig:
@@ -54,15 +54,13 @@ class Dmca(GeneratingSystem):
         """The loss is on the article too, as in the paper."""
         data, tokenizer = self.config.data, self.card.tokenizer
         sources = [x.source[: data.max_input_length] for x in examples]
-        rows = [
-            np.concatenate([source, [tokenizer.start_id], x.target, [tokenizer.end_id]])[
-                : len(source) + 1 + data.max_target_length
-            ]
-            for source, x in zip(sources, examples, strict=True)
-        ]
+        # A summary that is cut short loses its end token.
+        targets = [[*x.target, tokenizer.end_id][: data.max_target_length] for x in examples]
+        pairs = zip(sources, targets, strict=True)
+        rows = [np.concatenate([source, [tokenizer.start_id], target]) for source, target in pairs]
         longest = data.max_input_length if pad_fully else bucket(max(map(len, sources)), data)
         ids, mask = padded(rows, longest + 1 + data.max_target_length, tokenizer.pad_id)
-        # Where the article is cut is no choice of the model's.
+        # The separator is no target: the model cannot know where the article was cut.
         is_target = mask[:, 1:] & (ids[:, 1:] != tokenizer.start_id)
         return Sequences(ids[:, :-1], mask[:, 1:], ids[:, 1:], is_target)
 
@@ -81,11 +79,11 @@ class Dmca(GeneratingSystem):
         inputs = padded([read], bucket(len(read), data), self.card.tokenizer.pad_id)
         return Reading(inputs, len(source), len(read))
 
-    def encode(self, reading: Reading) -> list[Keys]:
-        return self._keys(self.params, *reading.inputs)
+    def encode(self, reading: Reading) -> list[KV]:
+        return self._keys_and_values(self.params, *reading.inputs)
 
     def start_decoding(
-        self, model: Any, encoded: list[Keys], mask_BxS: Array, decode: DecodeConfig
+        self, model: Any, encoded: list[KV], mask_BxS: Array, decode: DecodeConfig
     ) -> Any:
         return model.start_decoding(encoded, mask_BxS.sum(), decode.beams, decode.max_length)
 

@@ -1,5 +1,7 @@
 """A picture of the block graph that each layer used."""
 
+import math
+
 import numpy as np
 
 from bigbird_jax.attention import BlockPattern
@@ -18,10 +20,9 @@ def graph_image(pattern: BlockPattern | None, length: int, extra_YxNxM: np.ndarr
     for extra_NxM in extra_YxNxM:
         colour_NxNx3 = np.array([[FIXED]], np.uint8)
         if pattern is not None:
-            real = -(-length // pattern.block_size)
-            fixed, seen = (
-                block_graph(pattern, real, picks[:real]) for picks in (extra_NxM[:, :0], extra_NxM)
-            )
+            count = math.ceil(length / pattern.block_size)
+            fixed = block_graph(pattern, count, extra_NxM[:count, :0])
+            seen = block_graph(pattern, count, extra_NxM[:count])
             colour_NxNx3 = np.array([UNSEEN, PICKED, FIXED], np.uint8)[fixed.astype(int) + seen]
         zoom = max(1, PANEL_PIXELS // len(colour_NxNx3))
         panel = colour_NxNx3.repeat(zoom, 0).repeat(zoom, 1)

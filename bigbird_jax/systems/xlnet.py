@@ -1,5 +1,7 @@
 """XLNet in use: it pretrains on articles, and extracts the sentences that are most typical."""
 
+import itertools
+import math
 import warnings
 from typing import Any, ClassVar
 
@@ -72,34 +74,38 @@ class XLNet(ModelSystem):
             random = np.random.RandomState([self.context.seed, *divmod(draw, 2**32)])
             start = random.randint(max(len(ids) - config.segment, 0) + 1)
             segments.append(ids[start : start + config.segment])
+            # Reversed here and again below, which puts its padding on the left.
             contexts.append(ids[:start][::-1][: config.memory])
             size = len(segments[-1])
-            places.append(random.permutation(size)[: -(-size // config.predict_one_in)])
+            places.append(random.permutation(size)[: math.ceil(size / config.predict_one_in)])
         context, context_mask = (x[:, ::-1] for x in padded(contexts, config.memory, pad))
-        source = padded(segments, config.segment, pad)
-        return Permuted(context, context_mask, *source, *padded(places, self.spec.num_targets, 0))
+        source, source_mask = padded(segments, config.segment, pad)
+        place, target_mask = padded(places, self.spec.num_targets, 0)
+        return Permuted(context, context_mask, source, source_mask, place, target_mask)
 
     def read(self, article: str, longest: int | None = None) -> Reading:
+        """Its inputs are the ids [S], and the sentence that each belongs to."""
         sentences = candidates(article)
-        each = self.card.tokenizer.encode_all([f" {sentence}" for sentence in sentences])
-        ids = np.array([x for own in each for x in own], np.int32)
-        owner_S = np.repeat(np.arange(len(each)), list(map(len, each)))
-        read = len(ids[: longest or self._limit()])
-        inputs = ids[:read], owner_S[:read]
-        return Reading(inputs, len(ids), read, sentences[: owner_S[:read].max(initial=0) + 1])
+        tokens = self.card.tokenizer.encode_all([f" {sentence}" for sentence in sentences])
+        lengths, limit = list(map(len, tokens)), longest or self._limit()
+        ids_S = np.fromiter(itertools.chain.from_iterable(tokens), np.int32)[:limit]
+        sentence_S = np.repeat(np.arange(len(tokens)), lengths)[:limit]
+        read = sentences[: sentence_S.max(initial=0) + 1]
+        return Reading((ids_S, sentence_S), sum(lengths), len(ids_S), read)
 
     def encode(self, reading: Reading) -> np.ndarray:
         """[sentences, E]: the mean of each sentence's states in the last layer."""
-        (ids, owner_S), config, shape = reading.inputs, self.config.xlnet, self.card.shape
+        ids, sentence_S = reading.inputs
+        config, shape = self.config.xlnet, self.card.shape
         states = np.zeros((shape.encoder_layers, 1, config.memory, shape.width), np.float32)
         memory: Any = SegmentMemory(*jax.device_put((states, np.zeros((1, config.memory), bool))))
         sums_NxE = np.zeros((len(reading.sentences), shape.width))
         for start in range(0, len(ids), config.segment):
-            own = slice(start, start + config.segment)
-            segment = padded([ids[own]], config.segment, self.card.tokenizer.pad_id)
+            part = slice(start, start + config.segment)
+            segment = padded([ids[part]], config.segment, self.card.tokenizer.pad_id)
             content, memory = self._segment(self.params, *segment, memory)
-            np.add.at(sums_NxE, owner_S[own], np.asarray(content)[0, : len(ids[own])])
-        return sums_NxE / np.bincount(owner_S, minlength=len(sums_NxE)).clip(1)[:, None]
+            np.add.at(sums_NxE, sentence_S[part], np.asarray(content)[0, : len(ids[part])])
+        return sums_NxE / np.bincount(sentence_S, minlength=len(sums_NxE)).clip(1)[:, None]
 
     def write(
         self, reading: Reading, encoded: np.ndarray, fixed_length: bool = False

@@ -6,19 +6,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bigbird_jax.text.stems import stems
+from bigbird_jax.text.stems import ngrams, stems
 
 
 class _Overlap(NamedTuple):
     """Counts of the reference's G distinct n-grams, in it and in each of N passages."""
 
-    wanted_G: np.ndarray
-    found_NxG: np.ndarray
+    reference_G: np.ndarray
+    passage_NxG: np.ndarray
     size_N: np.ndarray
+    """All of each passage's n-grams, in the reference or not."""
 
     def f1_adding_each(self, chosen: list[int]) -> np.ndarray:
-        hits_N = np.minimum(self.found_NxG + self.found_NxG[chosen].sum(0), self.wanted_G).sum(1)
-        total_N = self.size_N + self.size_N[chosen].sum() + self.wanted_G.sum()
+        """[N]: the ROUGE F1 of the chosen passages together with each further one."""
+        together_NxG = self.passage_NxG + self.passage_NxG[chosen].sum(0)
+        hits_N = np.minimum(together_NxG, self.reference_G).sum(1)
+        total_N = self.size_N + self.size_N[chosen].sum() + self.reference_G.sum()
         return 2 * hits_N / np.maximum(total_N, 1)
 
 
@@ -38,17 +41,13 @@ def greedy_oracle(sentences: Sequence[str], reference: str, count: int) -> list[
 
 
 def bigram_recall(passages: Sequence[str], reference: str) -> np.ndarray:
-    """The share of the reference's bigrams that each passage holds (Liu et al. 2018, 4.1)."""
-    wanted_G, found_NxG, _ = _overlap(passages, reference, 2)
-    return np.minimum(found_NxG, wanted_G).sum(1) / max(wanted_G.sum(), 1)
+    """[N]: the share of the reference's bigrams that each passage holds (Liu et al. 2018, 4.1)."""
+    reference_G, passage_NxG, _ = _overlap(passages, reference, 2)
+    return np.minimum(passage_NxG, reference_G).sum(1) / max(reference_G.sum(), 1)
 
 
 def _overlap(passages: Sequence[str], reference: str, n: int) -> _Overlap:
-    def ngrams(text: str) -> collections.Counter[tuple[str, ...]]:
-        words = stems(text)
-        return collections.Counter(zip(*(words[i:] for i in range(n)), strict=False))
-
-    wanted, each = ngrams(reference), [ngrams(passage) for passage in passages]
+    wanted, *each = (collections.Counter(ngrams(stems(x), n)) for x in (reference, *passages))
     found = np.array([[counts.get(gram, 0) for gram in wanted] for counts in each], int)
     return _Overlap(
         np.array(list(wanted.values()), int),

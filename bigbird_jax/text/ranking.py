@@ -1,4 +1,7 @@
-"""Orders of N passages, best first, by their W content words. Ties keep their order."""
+"""Rankings of N passages by their W content words.
+
+Each returns the passages' indices, from the best down. Ties keep their order.
+"""
 
 import collections
 import re
@@ -7,6 +10,8 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+
+from bigbird_jax.text.stems import ngrams, words
 
 STOP_WORDS = frozenset(
     """a about above after again against al all also although am among an and any are as at be
@@ -26,12 +31,12 @@ QUERY_WORDS = 10
 
 def content_words(text: str) -> list[str]:
     """In lower case, without numbers, single letters or the commonest English words."""
-    words = re.findall(r"\b[^\W\d_]\w+", text.casefold())
-    return [word for word in words if word not in STOP_WORDS]
+    found = re.findall(r"\b[^\W\d_]\w+", text.casefold())
+    return [word for word in found if word not in STOP_WORDS]
 
 
 def best_first(score_N: np.ndarray) -> list[int]:
-    """The places of the scores, from the highest down."""
+    """The indices of the scores, from the highest down."""
     return list(np.argsort(-score_N, kind="stable").tolist())
 
 
@@ -52,9 +57,9 @@ def textrank(passages: Sequence[str]) -> list[int]:
     has_NxW, log_N = count_NxW.sign(), np.log(np.maximum(count_NxW.sum(1), 2))
     weight_NxN = (has_NxW @ has_NxW.T).toarray() / (log_N[:, None] + log_N)
     np.fill_diagonal(weight_NxN, 0)
-    follow_NxN = weight_NxN / np.maximum(weight_NxN.sum(0), 1e-12)
+    transition_NxN = weight_NxN / np.maximum(weight_NxN.sum(0), 1e-12)
     size = len(log_N)
-    rank_N = np.linalg.solve(np.eye(size) - DAMPING * follow_NxN, np.full(size, 1 - DAMPING))
+    rank_N = np.linalg.solve(np.eye(size) - DAMPING * transition_NxN, np.full(size, 1 - DAMPING))
     # Rounded, so that the solver's noise breaks no tie.
     return best_first(rank_N.round(9)) + list(range(size, len(passages)))
 
@@ -81,8 +86,7 @@ def without_repeats(sentences: Sequence[str], order: Sequence[int]) -> Iterator[
     """Trigram blocking: skips each sentence that shares three words in a row with one taken."""
     seen: set[tuple[str, ...]] = set()
     for place in order:
-        words = re.findall(r"\w+", sentences[place].casefold())
-        trigrams = set(zip(words, words[1:], words[2:], strict=False))
+        trigrams = set(ngrams(words(sentences[place]), 3))
         if seen.isdisjoint(trigrams):
             seen |= trigrams
             yield place

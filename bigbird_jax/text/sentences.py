@@ -37,8 +37,9 @@ def whole_sentences(text: str) -> str:
     # A cut may fall just after an abbreviation, and only what follows would show that.
     if not before or len(_sentences_of(f"{last} Word")) > 1:
         return text
-    ends = [character.end() for character in re.finditer(r"\S", text)]
-    return text[: ends[len("".join("".join(before).split())) - 1]]
+    # Splitting changes only white space, so the other characters tell where to cut the text.
+    kept = len(re.findall(r"\S", "".join(before)))
+    return text[: list(re.finditer(r"\S", text))[kept - 1].end()]
 
 
 def candidates(text: str) -> list[str]:
@@ -60,7 +61,7 @@ def split_paragraphs(text: str) -> list[str]:
             if (ends_line and is_complete(sentence)) or size >= LONGEST_PARAGRAPH_WORDS:
                 paragraphs.append(current.strip())
                 current, size = "", 0
-    return paragraphs + [current.strip()] * bool(current)
+    return [*paragraphs, current.strip()] if current else paragraphs
 
 
 def _sentences_of(line: str) -> list[str]:

@@ -68,10 +68,8 @@ class Speller:
                 unspelled += len(match[0])
                 return MARK
             # A word is set apart from its neighbours only where they would run into it.
-            before, after = (
-                text[match.start() - 1 : match.start()],
-                text[match.end() : match.end() + 1],
-            )
+            start, end = match.span()
+            before, after = text[start - 1 : start], text[end : end + 1]
             spelling = spelling if before.isalnum() or before in ")]" else spelling.lstrip()
             return spelling.rstrip() if after in " -.,;:)" else spelling
 

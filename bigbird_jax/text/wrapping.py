@@ -35,7 +35,7 @@ def unwrap(text: str) -> str:
         is_before_heading = (
             is_complete(line) and not is_complete(following) and len(following) < margin / 2
         )
-        is_full = _reach(line, following) >= margin and not is_before_heading
+        is_full = _needed_width(line, following) >= margin and not is_before_heading
         if is_full or _goes_on(line, following):
             is_in_compound = line.endswith("-") and line[-2:-1].isalnum()
             pieces[-1] = pieces[-1].rstrip()
@@ -49,7 +49,7 @@ def _goes_on(line: str, following: str) -> bool:
     return bool(line) and following[:1].islower() and not is_complete(line)
 
 
-def _reach(line: str, following: str) -> int:
+def _needed_width(line: str, following: str) -> int:
     """How long the line would be with the next word on it, or 0 if no word could follow."""
     if not line or not following or _LIST_ITEM.match(following):
         return 0
@@ -57,13 +57,13 @@ def _reach(line: str, following: str) -> int:
 
 
 def _margin(pairs: list[tuple[str, str]]) -> float:
-    """The least reach of a full line. It is infinite if the text is not wrapped."""
+    """The width from which the next word goes on a new line. Infinite if nothing is wrapped."""
     lengths = sorted(len(line) for line, _ in pairs if line)
     width = lengths[len(lengths) * 19 // 20] if lengths else 0
     if not NARROWEST <= width <= WIDEST or not any(is_complete(line) for _, line in pairs):
         return math.inf
     # Lines that surely wrap show where the margin is, so that a long heading is still a heading.
-    sure = sorted(_reach(*pair) for pair in pairs if _goes_on(*pair))
+    sure = sorted(_needed_width(*pair) for pair in pairs if _goes_on(*pair))
     margin = max(LEAST_FULL * width, sure[len(sure) // 20] if len(sure) >= 20 else 0)
-    unfinished = sum(_reach(*pair) >= margin and not is_complete(pair[0]) for pair in pairs)
+    unfinished = sum(_needed_width(*pair) >= margin and not is_complete(pair[0]) for pair in pairs)
     return margin if 4 * unfinished >= len(lengths) else math.inf

@@ -20,7 +20,7 @@ from xopen import xopen
 
 from bigbird_jax.config import DataConfig
 from bigbird_jax.data.documents import Document, Skipped
-from bigbird_jax.data.formats.streams import PIECE, RECORD_LIMIT
+from bigbird_jax.data.formats.streams import CHUNK_BYTES, RECORD_LIMIT
 from bigbird_jax.data.records import field_text
 from bigbird_jax.data.sources import open_source
 from bigbird_jax.runtime.errors import UserError
@@ -160,7 +160,7 @@ def test_any_texts_survive_any_format_in_pieces_of_any_size(tmp_path_factory, ro
     rows = [{name: row[name] for name in ("id", "article", "abstract")} for row in rows]
     path = tmp_path_factory.mktemp("any") / "papers"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("bigbird_jax.data.formats.streams.PIECE", 3)
+        patch.setattr("bigbird_jax.data.formats.streams.CHUNK_BYTES", 3)
         for text in (json_lines(rows), json.dumps(rows), table(rows), table(rows, delimiter=";")):
             assert read(path, text) == [Document(*row.values()) for row in rows]
 
@@ -351,7 +351,7 @@ def test_a_workbooks_entities_do_not_expand_without_bound(tmp_path):
 
 
 def test_windows_1252_is_told_far_into_a_file_and_utf_8_across_two_pieces(tmp_path):
-    for padding, encoding in ((200_000, "cp1252"), (PIECE - 18, "utf-8")):
+    for padding, encoding in ((200_000, "cp1252"), (CHUNK_BYTES - 18, "utf-8")):
         text = f"article,abstract\n{'a' * padding}\u00e9,b\n"
         (document,), notes = notes_of(tmp_path / "a.csv", text.encode(encoding))
         assert (document.article[-2:], "Windows-1252" in notes) == ("a\u00e9", encoding == "cp1252")
@@ -362,7 +362,7 @@ def test_windows_1252_is_told_after_any_length_of_ascii(tmp_path):
     assert read(tmp_path / "a.csv", text.encode("cp1252"))[-1].article == "\u00a35"
 
 
-@pytest.mark.parametrize("gap", [1, 3 * PIECE])
+@pytest.mark.parametrize("gap", [1, 3 * CHUNK_BYTES])
 def test_windows_1252_with_utf_8_after_it_is_refused(tmp_path, gap):
     start = f"article,abstract\ncaf\u00e9,{'b' * gap}\n".encode("cp1252")
     with pytest.raises(UserError, match="Save it as UTF-8"):

@@ -16,9 +16,9 @@ from bigbird_jax.attention.blocks import Blocks, Mix
 from bigbird_jax.attention.partial import (
     EMPTY,
     Partial,
-    less_largest,
     merge,
     merge_along,
+    minus_max,
     stable_exp,
 )
 from bigbird_jax.attention.products import matmul
@@ -66,12 +66,12 @@ class Scaling(NamedTuple):
         """AFT as a `Mixer` that takes `positions` in place of the bias."""
         position_TxS = jnp.broadcast_to(positions, (len(positions), len(k_SxD)))
         if visible.shape[0] == 1:
-            below_top_SxD, top = less_largest(k_SxD, visible.T, axis=0)
+            below_top_SxD, top = minus_max(k_SxD, visible.T, axis=0)
             content_SxD = jnp.exp(below_top_SxD + self.boost)
             sums = matmul(position_TxS, content_SxD * v_SxD), matmul(position_TxS, content_SxD)
         else:
             # Each row needs a maximum of its own: one over keys it cannot see can underflow it.
-            below_top_TxSxD, top_Tx1xD = less_largest(k_SxD[None], visible[:, :, None], axis=1)
+            below_top_TxSxD, top_Tx1xD = minus_max(k_SxD[None], visible[:, :, None], axis=1)
             weight_TxSxD = jnp.exp(below_top_TxSxD + self.boost) * position_TxS[:, :, None]
             sums, top = ((weight_TxSxD * v_SxD).sum(1), weight_TxSxD.sum(1)), top_Tx1xD[:, 0]
         numerator, denominator = (x * jnp.exp(self.highest_bias - 2 * self.boost) for x in sums)
@@ -84,7 +84,7 @@ def mix(q_TxD: Array, k_SxD: Array, v_SxD: Array, bias: Array, visible: Array) -
     return scaling.mix(q_TxD, k_SxD, v_SxD, scaling.positions(bias), visible)
 
 
-def prepared(blocks: Blocks) -> tuple[Blocks, Mix]:
+def with_exp_table(blocks: Blocks) -> tuple[Blocks, Mix]:
     """Blocks and a mixer that together are AFT, with a table's exponentials taken only once."""
     if not isinstance(blocks.bias, RelativeBias):
         return blocks, mix
@@ -107,25 +107,28 @@ def gated(q_NxTxD: Array, sums: Partial) -> Partial:
 
 def mix_rows(blocks: Blocks, rows_N: Array, columns_NxM: Array) -> Partial:
     """As `Blocks.mix_rows`, for rows whose queries all see the same keys."""
-    reach, (gathered, mixer) = blocks.bias.reach, prepared(blocks)
+    reach = blocks.bias.reach
+    scaled, mixer = with_exp_table(blocks)
     near = len(blocks.mask) if reach is None else blocks_within(reach, blocks.mask.shape[1])
     if columns_NxM.shape[1] <= 2 * near + 1:
-        return gathered.mix_rows(mixer, rows_N, columns_NxM)
+        return scaled.mix_rows(mixer, rows_N, columns_NxM)
 
+    # How many times each row lists each of the K blocks that are near it.
     is_listed_NxM, offset_NxM = columns_NxM >= 0, columns_NxM - rows_N[:, None]
     offset_K = jnp.arange(-near, near + 1)
     times_NxK = ((offset_NxM[:, :, None] == offset_K) & is_listed_NxM[:, :, None]).sum(1)
 
     def mix_near(rows_N: Array, times_NxK: Array) -> Partial:
         band_NxK = jnp.where(times_NxK > 0, rows_N[:, None] + offset_K, -1)
-        k, v, bias, visible = gathered.gather(rows_N, band_NxK)
+        k, v, bias, visible = scaled.gather(rows_N, band_NxK)
         # A block that is listed twice counts twice.
         log_times_NxS = jnp.log(jnp.maximum(times_NxK, 1)).repeat(blocks.mask.shape[1], axis=1)
         k += log_times_NxS[:, :, None].astype(k.dtype)
         return jax.vmap(mixer)(blocks.q[rows_N], k, v, bias, visible)
 
     is_far = (is_listed_NxM & (abs(offset_NxM) > near))[:, :, None, None]
-    weight = is_far * exp_bias(blocks.bias.far())[(offset_NxM > 0).astype(int)][:, :, None, None]
+    side_NxM = (offset_NxM > 0).astype(int)
+    weight = is_far * exp_bias(blocks.bias.far())[side_NxM][:, :, None, None]
     numerator, denominator, top = (x[jnp.maximum(columns_NxM, 0)] for x in block_sums(blocks))
     cells = Partial(weight * numerator, weight * denominator, jnp.where(is_far, top, EMPTY))
     far = gated(blocks.q[rows_N], merge_along(cells, axis=1))

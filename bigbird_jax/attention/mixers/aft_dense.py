@@ -16,13 +16,12 @@ CAUSAL_BLOCK = 16
 
 
 def attend(tokens: Tokens) -> Array:
-    """The output for every query, and perhaps some rows of padding after them."""
-    blocks = tokens._replace(causal=False).in_blocks(CAUSAL_BLOCK if tokens.causal else BLOCK)
-    return jax.lax.collapse(_all_blocks(blocks, tokens.causal).output(), 0, 2)
+    """[T, D], perhaps with rows of padding after it.
 
-
-def _all_blocks(blocks: Blocks, causal: bool) -> Partial:
-    """Linear time, too, if the bias is constant beyond some distance."""
+    The time is linear too, if the bias is constant beyond some distance.
+    """
+    causal = tokens.causal
+    blocks = tokens._replace(causal=False).in_blocks(CAUSAL_BLOCK if causal else BLOCK)
     num_blocks, size = blocks.mask.shape
     block_N = jnp.arange(num_blocks)
     if blocks.bias.reach is None:
@@ -34,11 +33,13 @@ def _all_blocks(blocks: Blocks, causal: bool) -> Partial:
         if len(offset_M):
             columns_NxM = block_N[:, None] + offset_M
             result = merge(result, aft_blocks.mix_rows(blocks, block_N, columns_NxM))
-    if not causal:
-        return result
-    bias_NxTxS = blocks.bias.tiles(block_N, block_N[:, None], size)[:, 0]
-    visible_NxTxS = blocks.mask[:, None] & jnp.tri(size, dtype=bool)
-    return merge(result, jax.vmap(mix)(blocks.q, blocks.k, blocks.v, bias_NxTxS, visible_NxTxS))
+    if causal:
+        # So far, each block has seen only the blocks before it.
+        bias_NxTxS = blocks.bias.tiles(block_N, block_N[:, None], size)[:, 0]
+        visible_NxTxS = blocks.mask[:, None] & jnp.tri(size, dtype=bool)
+        own = jax.vmap(mix)(blocks.q, blocks.k, blocks.v, bias_NxTxS, visible_NxTxS)
+        result = merge(result, own)
+    return jax.lax.collapse(result.output(), 0, 2)
 
 
 def _row_by_row(blocks: Blocks, causal: bool) -> Partial:

@@ -60,7 +60,7 @@ class AttentionFree(BlockMixer):
     def weigh(
         self, blocks: Blocks, rows_N: Array, columns_NxM: Array | None, measure: Measure[T]
     ) -> tuple[Partial, T]:
-        blocks, mixer = aft_blocks.prepared(blocks)
+        blocks, mixer = aft_blocks.with_exp_table(blocks)
         return blocks.weigh_cells(mixer, rows_N, blocks.or_everything(rows_N, columns_NxM), measure)
 
     def dense(self, tokens: Tokens) -> Array:

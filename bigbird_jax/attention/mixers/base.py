@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +48,7 @@ class BlockMixer(PlugIn, abc.ABC):
     def __call__(
         self, q_TxD: Array, k_SxD: Array, v_SxD: Array, bias: Array, visible: Array
     ) -> Partial:
-        """As any `Mixer`."""
+        """The T queries' attention over the S keys. See `Mixer` for the shapes."""
 
     def rows(self, blocks: Blocks, rows_N: Array, columns_NxM: Array) -> Partial:
         """[N, T, ...]: each row's attention over its listed blocks."""
@@ -163,11 +164,11 @@ def checked_dense(mixer: BlockMixer, tokens: Tokens) -> Array:
 
 
 def in_query_chunks(tokens: Tokens, most: int, attend: Callable[..., Array]) -> Array:
-    """Applies `attend`, which takes a mixer's arguments, to at most `most` queries at a time."""
+    """[T + padding, D]: `attend`, which takes a mixer's arguments, on `most` queries at a time."""
     length, num_keys = len(tokens.q), len(tokens.k)
-    num_chunks = -(-length // most)
-    size = -(-length // num_chunks)
-    columns_1xM = jnp.arange(-(-num_keys // size))[None]
+    num_chunks = math.ceil(length / most)
+    size = math.ceil(length / num_chunks)
+    columns_1xM = jnp.arange(math.ceil(num_keys / size))[None]
 
     def attend_chunk(row: Array, chunk_TxD: Array, pairs_TxS: Array | None) -> Array:
         visible = tokens.mask[None] if pairs_TxS is None else tokens.mask & pairs_TxS

@@ -30,10 +30,10 @@ class LogitMoments(NamedTuple):
 
     mean_NxN: Array
     mean_square_NxN: Array
-    appeal_N: Array
-    """Each block's mean logit for the document's mean query."""
-    peak_N: Array
-    """How far the log of its mean weight for that query lies above its appeal."""
+    mean_query_logit_N: Array
+    """Each key block's mean logit for the document's mean query."""
+    peakedness_N: Array
+    """For that query, log(mean(exp(logit))) - mean(logit). It is large if a few keys stand out."""
 
 
 def logit_moments(head: Blocks) -> LogitMoments:
@@ -41,9 +41,9 @@ def logit_moments(head: Blocks) -> LogitMoments:
     count_N = jnp.maximum(head.mask.sum(1), 1)
     q_NxD, k_NxD = (x.sum(1) / count_N[:, None] for x in (head.q, head.k))
     tokens = jnp.maximum(head.mask.sum(), 1)
-    typical_q_D, typical_k_D = ((x * count_N[:, None]).sum(0) / tokens for x in (q_NxD, k_NxD))
+    mean_q_D, mean_k_D = ((x * count_N[:, None]).sum(0) / tokens for x in (q_NxD, k_NxD))
     # What all keys share shifts a query's logits alike, and so moves no attention.
-    k_NxD, k_NxSxD = k_NxD - typical_k_D, jnp.where(head.mask[:, :, None], head.k - typical_k_D, 0)
+    k_NxD, k_NxSxD = k_NxD - mean_k_D, jnp.where(head.mask[:, :, None], head.k - mean_k_D, 0)
 
     # The mean of (q . k)^2 over a cell is trace(E[q q'] E[k k']): one product for all cells.
     (q_diagonal, q_above), (k_diagonal, k_above) = (
@@ -52,20 +52,20 @@ def logit_moments(head: Blocks) -> LogitMoments:
     score_NxN = q_NxD @ k_NxD.T
     square_NxN = q_diagonal @ k_diagonal.T + 2 * (q_above @ k_above.T)
 
-    # Moments miss a lone key that every query seeks. The typical query finds it.
-    weight_NxS, top_Nx1 = stable_exp((k_NxSxD * typical_q_D).sum(2), head.mask, axis=1)
-    appeal_N = (k_NxD * typical_q_D).sum(1)
-    peak_N = jnp.log(weight_NxS.sum(1) / count_N) + top_Nx1[:, 0] - appeal_N
-    return LogitMoments(score_NxN, square_NxN, appeal_N, peak_N)
+    # Moments miss a lone key that every query seeks. The mean query finds it.
+    weight_NxS, top_Nx1 = stable_exp((k_NxSxD * mean_q_D).sum(2), head.mask, axis=1)
+    logit_N = (k_NxD * mean_q_D).sum(1)
+    peakedness_N = jnp.log(weight_NxS.sum(1) / count_N) + top_Nx1[:, 0] - logit_N
+    return LogitMoments(score_NxN, square_NxN, logit_N, peakedness_N)
 
 
 def softmax_prior(head: Blocks, moments: LogitMoments) -> Prior:
     """The mean of a cell's logits plus their standard deviation."""
-    score_NxN, square_NxN, appeal_N, peak_N = moments
+    score_NxN, square_NxN, logit_N, peakedness_N = moments
     count_N, bias_NxN = jnp.maximum(head.mask.sum(1), 1), head.pooled_bias()
     # A cell of one logit has no spread, and standardising would make a signal of its rounding.
     has_spread = head.mask.shape[1] > 1
-    peak_N = peak_N if has_spread else jnp.zeros_like(peak_N)
+    peakedness_N = peakedness_N if has_spread else jnp.zeros_like(peakedness_N)
 
     def terms(score: Array, square: Array, bias: Array, count: Array) -> tuple[Array, list[Array]]:
         variance = jnp.maximum(square - score**2, 0) if has_spread else jnp.zeros_like(score)
@@ -77,7 +77,7 @@ def softmax_prior(head: Blocks, moments: LogitMoments) -> Prior:
         mean_RxM, features = terms(
             score_NxN[cells], square_NxN[cells], bias_NxN[cells], count_N[columns_RxM]
         )
-        return mean_RxM, [*features, appeal_N[columns_RxM], peak_N[columns_RxM]]
+        return mean_RxM, [*features, logit_N[columns_RxM], peakedness_N[columns_RxM]]
 
     return Prior(terms(score_NxN, square_NxN, bias_NxN, count_N)[0], at)
 

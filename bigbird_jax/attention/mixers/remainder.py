@@ -28,10 +28,10 @@ def aft_remainder(aft: Mix, head: Blocks, left_out_NxN: Array) -> Partial:
 
 def softmax_remainder(softmax: Mix, head: Blocks, left_out_NxN: Array) -> Partial:
     """A block's attention, expanded around the document's mean query, for which it is exact."""
-    typical_D = head.q.sum((0, 1)) / jnp.maximum(head.mask.sum(), 1)
-    share_NxSx1, lse_Nx1 = _shares(head, (head.k * typical_D).sum(2, keepdims=True))
+    mean_q_D = head.q.sum((0, 1)) / jnp.maximum(head.mask.sum(), 1)
+    share_NxSx1, lse_Nx1 = _shares(head, (head.k * mean_q_D).sum(2, keepdims=True))
     k_NxD, v_NxD = ((share_NxSx1 * x).sum(1) for x in (head.k, head.v))
-    offset_N = lse_Nx1[:, 0] - (k_NxD * typical_D).sum(1)
+    offset_N = lse_Nx1[:, 0] - (k_NxD * mean_q_D).sum(1)
     rest = attend_stand_ins(softmax, head, left_out_NxN, k_NxD, v_NxD, offset_N)
 
     # The next terms need covariances within a block, and take their mean over the blocks.
@@ -39,7 +39,7 @@ def softmax_remainder(softmax: Mix, head: Blocks, left_out_NxN: Array) -> Partia
     kk_DxD, kv_DxD = (
         jnp.einsum("nsa,nsb->ab", spread_NxSxD, x) for x in (head.k - k_NxD[:, None], head.v)
     )
-    q_NxTxD = head.q - typical_D
+    q_NxTxD = head.q - mean_q_D
     variance_NxTx1 = jnp.maximum(((q_NxTxD @ kk_DxD) * q_NxTxD).sum(2, keepdims=True), 0)
     # Once a few keys take all of a block's weight, both terms level off.
     damping_NxTx1 = jnp.sqrt(1 + variance_NxTx1 / 2)

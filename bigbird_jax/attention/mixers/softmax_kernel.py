@@ -21,7 +21,9 @@ def softmax_attention(fused: Kernel | None, q: Array, k: Array, v: Array, bias: 
 
 
 def as_kernel(forward: Callable[..., Array], backward: Callable[..., tuple[Array, ...]]) -> Kernel:
-    """Of (q, k, v, bias) -> output, and (q, k, v, bias, d_output) -> the four gradients."""
+    """`forward` maps (q, k, v, bias) to the output. `backward` also takes the output's gradient,
+    and returns the four inputs' gradients.
+    """
     return Kernel(
         forward=lambda inputs, constants, saving: (forward(*inputs), None),
         backward=lambda inputs, constants, saved, d_output: tuple(backward(*inputs, d_output)),

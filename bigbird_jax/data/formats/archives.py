@@ -4,16 +4,12 @@ import functools
 import os
 import tarfile
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from bigbird_jax.data.formats.streams import (
-    File,
-    check_unpacked_size,
-    on_disk,
-    open_seekable,
-    read_as,
-)
+from bigbird_jax.data.formats import streams
+from bigbird_jax.data.formats.streams import File, read_as
 
 ARCHIVES = (".zip", ".tar", ".tgz", ".tbz2", ".txz")
 # Symbolic links can make a folder endless.
@@ -30,28 +26,32 @@ def folder_files(folder: Path) -> Tree:
         parts = Path(parent).relative_to(folder).parts
         folders[:] = [x for x in folders if not _is_hidden(x) and len(parts) < DEEPEST_FOLDER]
         paths = (Path(parent, name) for name in names)
-        found |= {(*parts, path.name): on_disk(path) for path in paths if path.is_file()}
+        found |= {(*parts, path.name): streams.on_disk(path) for path in paths if path.is_file()}
     return _visible(found)
 
 
 def archive_files(archive: File) -> Tree:
     """The regular files in an archive, which stays open for as long as they are in use."""
-    found: dict[str, tuple[int, Any]] = {}
+    found: Tree = {}
+
+    def add(name: str, size: int, open_member: Callable[[], Any]) -> None:
+        found[Path(name).parts] = File(f"{archive.name}/{name}", size, open_member)
+
     if archive.suffix == ".zip":
         with read_as("a zip archive", archive):
             zipped = zipfile.ZipFile(archive.name)
         for entry in zipped.infolist():
             if not entry.is_dir():
-                found[entry.filename] = entry.compress_size, functools.partial(zipped.open, entry)
+                add(entry.filename, entry.compress_size, functools.partial(zipped.open, entry))
     else:
         with read_as("a tar archive", archive):
-            tar = tarfile.TarFile(fileobj=open_seekable(archive))
+            tar = tarfile.TarFile(fileobj=streams.open_seekable(archive))
             members = [member for member in tar if member.isfile()]
         # A sparse member takes no room in the archive.
-        check_unpacked_size(archive, sum(member.size for member in members))
+        streams.check_unpacked_size(archive, sum(member.size for member in members))
         for member in members:
-            found[member.name] = member.size, functools.partial(tar.extractfile, member)
-    return _visible({Path(k).parts: File(f"{archive.name}/{k}", *x) for k, x in found.items()})
+            add(member.name, member.size, functools.partial(tar.extractfile, member))
+    return _visible(found)
 
 
 def not_read(names: list[str], reason: str) -> list[str]:

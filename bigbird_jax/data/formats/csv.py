@@ -37,6 +37,7 @@ def csv_records(file: File, config: DataConfig, notes: list[str]) -> Iterator[Re
 def _find_header(
     name: str, lines: Iterator[tuple[int, str]], config: DataConfig, notes: list[str]
 ) -> tuple[str, list[str]]:
+    """The delimiter and the columns' names. It reads `lines` up to the header's end."""
     above: list[tuple[str, list[str]]] = []
     for number, line in itertools.islice(lines, ROWS_ABOVE_HEADER):
         where = f"{name}, line {number}"
@@ -47,21 +48,20 @@ def _find_header(
                 if not line.count('"') % 2:
                     break
         line = line.replace("\n", " ").rstrip(" ")
-        ways = {
-            d: [
-                cell.strip()
-                for cell in next(csv.reader([line], delimiter=d, skipinitialspace=True))
-            ]
-            for d in DELIMITERS
-        }
-        for delimiter, cells in ways.items():
+        cells_by_delimiter = {delimiter: _cells(line, delimiter) for delimiter in DELIMITERS}
+        for delimiter, cells in cells_by_delimiter.items():
             if is_header(cells, config, where):
                 if above:
                     notes.append(f"{where} is the header. The lines above it were passed over.")
                 return delimiter, cells
         if line.strip(DELIMITERS + " \n"):
-            above.append((where, max(ways.values(), key=len)))
+            above.append((where, max(cells_by_delimiter.values(), key=len)))
     raise no_header(name, above, config)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return [cell.strip() for cell in row]
 
 
 def _rows(
@@ -72,31 +72,26 @@ def _rows(
     taken: list[tuple[int, str]] = []
     put_back: collections.deque[tuple[int, str]] = collections.deque()
 
-    def take() -> str | None:
-        numbered = put_back.popleft() if put_back else next(lines, None)
-        if numbered is None:
-            return None
-        taken.append(numbered)
-        return numbered[1]
+    def take() -> Iterator[str]:
+        while numbered := (put_back.popleft() if put_back else next(lines, None)):
+            taken.append(numbered)
+            yield numbered[1]
+
+    def is_tsv_row(line: str) -> bool:
+        """Much TSV is written with no quoting, so that a quote is just a character."""
+        return delimiter == "\t" and line.count("\t") + 1 == width
 
     while True:
         taken.clear()
-        reader = csv.reader(
-            iter(take, None), delimiter=delimiter, skipinitialspace=True, strict=True
-        )
+        reader = csv.reader(take(), delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
             row = next(reader, None)
         except csv.Error as error:
-            # Much TSV is written with no quoting, so that a quote is just a character.
-            cells = taken[0][1].rstrip("\n").split("\t")
-            row = cells if delimiter == "\t" and len(cells) == width else error
+            _, first_line = taken[0]
+            row = first_line.rstrip("\n").split("\t") if is_tsv_row(first_line) else error
             put_back.extendleft(reversed(taken[1:]))
         else:
-            if (
-                delimiter == "\t"
-                and len(taken) > 1
-                and all(x.count("\t") + 1 == width for _, x in taken)
-            ):
+            if len(taken) > 1 and all(is_tsv_row(line) for _, line in taken):
                 raise UserError(
                     f"{name}, line {taken[0][0]}: the {len(taken)} lines from here could be one "
                     "quoted record, or a record each. Save the file as CSV or JSON Lines."

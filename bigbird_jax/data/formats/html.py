@@ -52,19 +52,18 @@ def html_text(file: File, encoding: str, notes: list[str]) -> str:
     if not main and len(articles := page.xpath("//article")) == 1:
         # A lone <article> may also be only a teaser beside the text.
         main = articles if 2 * len(articles[0].xpath(".//p")) > len(page.xpath("//p")) else []
-    texts = (
-        text_of(part, BLOCKS, _is_left_out, lambda x: x.getparent().tag == "sup" and x.tag == "a")
-        for part in main or page
-    )
+    texts = (text_of(part, BLOCKS, _is_left_out, _is_citation) for part in main or page)
     return "\n".join(without_references(paragraphs("\n".join(texts)), file.name, notes))
+
+
+def _is_citation(element: Any) -> bool:
+    return element.getparent().tag == "sup" and element.tag == "a"
 
 
 def _is_left_out(element: Any) -> bool:
     names = " ".join(element.get(key, "") for key in ("role", "class", "id")).lower().split()
-    is_hidden = element.get("hidden") is not None or re.search(
-        r"display: *none", element.get("style", "")
-    )
+    if element.tag in LEFT_OUT or LEFT_OUT_NAMES.intersection(names):
+        return True
     is_site_header = element.tag == "header" and element.find(".//nav") is not None
-    return bool(
-        element.tag in LEFT_OUT or LEFT_OUT_NAMES & set(names) or is_hidden or is_site_header
-    )
+    is_invisible = bool(re.search(r"display: *none", element.get("style", "")))
+    return is_site_header or is_invisible or "hidden" in element.attrib

@@ -34,16 +34,8 @@ def jats_text(file: File, encoding: str, notes: list[str]) -> str:
         formula.text = document_body(formula.text or "")
     for image in root.iter("{*}inline-graphic"):
         image.text = None if tag_of(image.getparent()) == "alternatives" else MARK
-    texts = (
-        text_of(
-            part,
-            BLOCKS,
-            _is_left_out,
-            _is_citation,
-        )
-        for path in PARTS
-        for part in articles[0].iterfind(path)
-    )
+    parts = (part for path in PARTS for part in articles[0].iterfind(path))
+    texts = (text_of(part, BLOCKS, _is_left_out, _is_citation) for part in parts)
     return "\n".join(paragraphs("\n".join(texts)))
 
 

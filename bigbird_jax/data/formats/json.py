@@ -7,7 +7,7 @@ from typing import Any
 
 from bigbird_jax.config import DataConfig
 from bigbird_jax.data.documents import Skipped
-from bigbird_jax.data.formats.streams import File, Text, open_text
+from bigbird_jax.data.formats.streams import File, TextReader, open_text
 from bigbird_jax.data.records import Record, malformed, matching
 from bigbird_jax.runtime.errors import UserError
 
@@ -76,11 +76,8 @@ def _table_rows(table: Any, config: DataConfig, where: str, notes: list[str]) ->
         ]
     if not matching("article", table, config):
         rows = list(table.values())
-        return (
-            rows
-            if rows and isinstance(rows[0], dict) and matching("article", rows[0], config)
-            else []
-        )
+        are_records = rows and isinstance(rows[0], dict) and matching("article", rows[0], config)
+        return rows if are_records else []
     columns = [dict(enumerate(x)) if isinstance(x, list) else x for x in table.values()]
     if len(columns) < 2 or any(x.keys() != columns[0].keys() for x in columns):
         return []
@@ -93,7 +90,9 @@ def _table_rows(table: Any, config: DataConfig, where: str, notes: list[str]) ->
 
 
 class _Scanner:
-    def __init__(self, file: Text) -> None:
+    """Reads one JSON value after another, and holds little more of the file than one."""
+
+    def __init__(self, file: TextReader) -> None:
         self._file, self._text, self._at, self._line = file, "", 0, 1
 
     def peek(self) -> str:
@@ -105,6 +104,7 @@ class _Scanner:
                 return self._text[self._at : self._at + 1]
 
     def items(self) -> Iterator[Record]:
+        """The values of the list that starts here."""
         self._at += 1
         while self.peek() != "]":
             yield self.value()
@@ -113,7 +113,8 @@ class _Scanner:
             self._at += self.peek() == ","
         self._at += 1
 
-    def value(self) -> tuple[str, Any]:
+    def value(self) -> Record:
+        """The value that starts here, and where that is."""
         where = f"{self._file.name}, line {self._line}"
         while True:
             try:

@@ -9,14 +9,9 @@ import unicodedata
 import zlib
 from typing import Any
 
+from bigbird_jax.data.formats import streams
 from bigbird_jax.data.formats.prose import without_references
-from bigbird_jax.data.formats.streams import (
-    UNPACKED_LIMIT,
-    File,
-    check_size,
-    open_seekable,
-    read_as,
-)
+from bigbird_jax.data.formats.streams import UNPACKED_LIMIT, File, check_size, read_as
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.text.wrapping import is_complete, unwrap
 
@@ -62,9 +57,8 @@ def pdf_text(file: File, encoding: str, notes: list[str]) -> str:
         )
     lines = without_references(_without_running_heads(legible), file.name, notes)
     # Lines are joined first, while their lengths still show which of them were full.
-    return _with_whole_words(
-        unwrap(re.sub(r"(?<=\w)-\n(?=\w)", f"{SOFT_HYPHEN}\n", "\n".join(lines)))
-    )
+    text = unwrap(re.sub(r"(?<=\w)-\n(?=\w)", f"{SOFT_HYPHEN}\n", "\n".join(lines)))
+    return _with_whole_words(text)
 
 
 def _pages(file: File) -> list[str]:
@@ -72,7 +66,7 @@ def _pages(file: File) -> list[str]:
     import pypdfium2
 
     pages, size = [], 0
-    with read_as("a PDF", file), open_seekable(file) as stream:
+    with read_as("a PDF", file), streams.open_seekable(file) as stream:
         data = stream.read(UNPACKED_LIMIT + 1)
         _check_sizes(data, file.name)
         try:
@@ -183,14 +177,14 @@ def _without_running_heads(pages: list[str]) -> list[str]:
 
 def _with_whole_words(text: str) -> str:
     """Joins each word that a line's end broke. A compound keeps its hyphen."""
-    own = set(re.findall(r"\w+(?:-\w+)?", text.lower()))
+    own_words = set(re.findall(r"\w+(?:-\w+)?", text.lower()))
 
     def whole(match: re.Match[str]) -> str:
         first, second = match.groups()
         joined, compound = first + second, f"{first}-{second}"
-        if compound.lower() in own:
+        if compound.lower() in own_words:
             return compound
-        if joined.lower() in own:
+        if joined.lower() in own_words:
             return joined
         if not (first[-1].islower() and second[0].islower()):
             return joined if joined.isupper() and joined.isalpha() else compound

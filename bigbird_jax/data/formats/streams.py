@@ -1,4 +1,4 @@
-"""A user's file as bytes or as text, a piece at a time, and the limits on its size."""
+"""A user's file as bytes or as text, a chunk at a time, and the limits on its size."""
 
 import codecs
 import contextlib
@@ -20,7 +20,7 @@ from bigbird_jax.runtime.errors import UserError
 RECORD_LIMIT = 16_000_000
 # What must be unpacked whole may grow to this many bytes, or to this many times its own size.
 UNPACKED_LIMIT, RATIO_LIMIT = 256_000_000, 100
-PIECE = 1 << 16
+CHUNK_BYTES = 1 << 16
 # The name, in messages, of an encoding that was not given and is not UTF-8.
 GUESSED = "UTF-8 or Windows-1252"
 _MEND = "Save it as UTF-8, or name its encoding in data.encoding or --encoding."
@@ -107,7 +107,7 @@ def open_bytes(file: File) -> Iterator[IO[bytes]]:
 def first_bytes(file: File) -> bytes:
     """The start of the file's contents, which tells its format."""
     with open_bytes(file) as stream:
-        return stream.read(PIECE)
+        return stream.read(CHUNK_BYTES)
 
 
 def open_seekable(file: File) -> IO[bytes]:
@@ -119,8 +119,8 @@ def open_seekable(file: File) -> IO[bytes]:
             stack.pop_all()
             return raw
         copy = tempfile.TemporaryFile()  # noqa: SIM115
-        while piece := stream.read(PIECE):
-            copy.write(piece)
+        while chunk := stream.read(CHUNK_BYTES):
+            copy.write(chunk)
             check_unpacked_size(file, copy.tell())
         copy.seek(0)
         return copy
@@ -141,17 +141,17 @@ def whole_text(file: File, encoding: str, notes: list[str]) -> str:
 
 
 @contextlib.contextmanager
-def open_text(file: File, encoding: str, notes: list[str]) -> Iterator["Text"]:
+def open_text(file: File, encoding: str, notes: list[str]) -> Iterator["TextReader"]:
     """The file's text. `encoding` is for a file that is not marked as Unicode, and may be empty."""
     marked = json.detect_encoding(first_bytes(file))
     with open_bytes(file) as stream:
-        yield Text(stream, file.name, encoding if marked == "utf-8" else marked, notes)
+        yield TextReader(stream, file.name, encoding if marked == "utf-8" else marked, notes)
 
 
-class Text:
+class TextReader:
     """Text with Unix line ends, which refuses to go on with a record above the limit.
 
-    With no `encoding`, the first piece that is not ASCII decides between UTF-8 and Windows-1252.
+    With no `encoding`, the first chunk that is not ASCII decides between UTF-8 and Windows-1252.
     """
 
     def __init__(self, stream: IO[bytes], name: str, encoding: str, notes: list[str]) -> None:
@@ -168,35 +168,34 @@ class Text:
         """Some more text, or "" at the end."""
         text, data = "", b"not yet read"
         while data and not text:
-            data = self._stream.read(max(PIECE, min(size, RECORD_LIMIT - self._record_size)))
+            data = self._stream.read(max(CHUNK_BYTES, min(size, RECORD_LIMIT - self._record_size)))
             try:
                 text = self._line_ends.decode(self._decode(data), final=not data)
             except UnicodeError as error:
                 line = self._line + data[: getattr(error, "start", 0)].count(b"\n")
-                raise UserError(
-                    f"{self.name}, line {line}: not {self._encoding}. {_MEND}"
-                ) from error
+                message = f"{self.name}, line {line}: not {self._encoding}. {_MEND}"
+                raise UserError(message) from error
         self._line += text.count("\n")
         self._record_size += len(text)
-        if self._record_size > RECORD_LIMIT + 2 * PIECE:
+        if self._record_size > RECORD_LIMIT + 2 * CHUNK_BYTES:
             raise too_large(f"{self.name}, line {self._record_line}")
         return text
 
     def lines(self) -> Iterator[str]:
         """Each line, with its line end."""
-        start: list[str] = []
+        unfinished: list[str] = []
         while text := self.read():
             *whole, rest = text.split("\n")
             for line in whole:
-                yield "".join([*start, line, "\n"])
-                start = []
-            start.append(rest)
-        if last := "".join(start):
+                yield "".join([*unfinished, line, "\n"])
+                unfinished = []
+            unfinished.append(rest)
+        if last := "".join(unfinished):
             yield last
 
     def _decode(self, data: bytes) -> str:
         if not self._encoding and not data.isascii():
-            # The piece may end inside its only character of several bytes.
+            # The chunk may end inside its only character of several bytes.
             data += self._stream.read(3)
             self._encoding = "UTF-8"
             # Left to rank the two, the library takes some short UTF-8 texts for Windows-1252.
