@@ -23,6 +23,8 @@ class Dmca(GeneratingSystem):
     """The separator is the tokenizer's start token."""
 
     READS = (*GeneratingSystem.READS, "dmca.")
+    # Its arms empty model.init, so the usual checkpoint is one that a user named. It is refused.
+    DEFAULT_INIT = RunConfig().model.init
     HAS_SINUSOIDS = True
     FORM: ClassVar[dict[str, Any]] = {"scale_queries": True}
 
