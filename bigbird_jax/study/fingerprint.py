@@ -8,6 +8,7 @@ import functools
 import hashlib
 import importlib.machinery
 import importlib.util
+import marshal
 import pkgutil
 import re
 import sysconfig
@@ -57,10 +58,12 @@ def fingerprint(config: RunConfig) -> dict[str, str]:
     return digests | {"bigbird_jax/study/worker.py": worker.digest}
 
 
-def code_of(name: str, plug_in: Any) -> str:
-    """One digest of a plug-in's name, its module, and all that this imports."""
-    root = name if is_import_path(name) else plug_in.__module__
-    return _digest(repr((name, sorted(_digests([root]).items()))))
+def code_of(name: str, function: Any) -> str:
+    """One digest of a function's name, its module, and all that this imports."""
+    digests = _digests([name if is_import_path(name) else function.__module__])
+    # A function from a notebook has no file.
+    code = sorted(digests.items()) or marshal.dumps(getattr(function, "__code__", None), 2)
+    return _digest(repr((name, code)))
 
 
 def _back_ends(used: dict[str, str]) -> dict[str, str]:
@@ -122,7 +125,7 @@ def _files_on(name: str, own: set[str]) -> list[tuple[str, Path]]:
     found, parts, search = [], name.split("."), None
     for depth, part in enumerate(parts, 1):
         spec = importlib.machinery.PathFinder.find_spec(part, search)
-        if spec is None and depth == 1 and part in own - {""}:
+        if spec is None and depth == 1 and part in own - {"", "__main__"}:
             spec = importlib.util.find_spec(part)
         if spec is None:
             break

@@ -91,3 +91,19 @@ def test_a_metric_that_fails_late_stops_no_run_and_loses_nothing(grid, score):
     assert grid.made == ["lead", "lead"]
     score("own:size", "return 2", seeds)
     assert (rows_of(WORK)["lead"]["size"], grid.made) == (2, [])
+
+
+def test_an_edit_after_the_import_is_not_taken_for_the_code_that_scored(grid, score):
+    score("own:size", "return 1")
+    Path("own.py").write_text("def size(prediction, reference, article):\n    return 20\n")
+    grid("--config.arms=lead", "--config.eval.metrics=own:size", workdir=WORK)
+    assert rows_of(WORK)["lead"]["size"] == 1
+    score("own:size")
+    assert rows_of(WORK)["lead"]["size"] == 20
+
+
+def test_a_metric_from_a_notebook_is_scored_again_when_it_is_redefined(score, monkeypatch):
+    for function, wanted in ((lambda *_: 1, 1), (lambda *_: 2, 2)):
+        monkeypatch.setattr(sys.modules["__main__"], "size", function, raising=False)
+        score("__main__:size")
+        assert rows_of(WORK)["lead"]["size"] == wanted
