@@ -51,8 +51,7 @@ def _forward(settings: AttentionSettings) -> Part:
 
 def _backward(settings: AttentionSettings) -> Part:
     race = Race(f"forward and backward, {settings.length:,} tokens", settings.without)
-    shape = 1, settings.length, settings.heads, settings.head_dim
-    cotangent = jax.random.normal(jax.random.key(1), shape, settings.precision)
+    cotangent = workload.make_cotangent(settings, settings.length)
     return _race_all(race, settings, cotangent, products=7)
 
 
@@ -142,7 +141,4 @@ def _add(
 def _entry(
     arm: str, block: int, inputs: Inputs, cotangent: Array | None, fused: bool = True
 ) -> Entry:
-    forward = workload.forward(arm, block, fused)
-    if cotangent is None:
-        return Entry(functools.partial(jax.jit(lambda x: [forward(x).output]), inputs))
-    return Entry(functools.partial(jax.jit(workload.backward(forward)), inputs, cotangent))
+    return workload.entry(workload.forward(arm, block, fused), inputs, cotangent)

@@ -18,6 +18,8 @@ def format_results(results: dict[str, Any]) -> str:
     parts += _scaling(results) if "points" in results else map(_race, results["tables"])
     if rows := [[x["ratio"], _number(x["value"])] for x in results.get("ratios", ())]:
         parts.append(align([["ratio", "measured"], *rows]))
+    if "agreement" in results:
+        parts += _gpu_checks(results)
     parts += [textwrap.wrap(note, 100) for note in results["notes"]]
     return "\n\n".join("\n".join(line.rstrip() for line in lines) for lines in parts)
 
@@ -38,6 +40,20 @@ def _race(table: dict[str, Any]) -> list[str]:
             f"at {floor['flops_per_second'] / 1e9:,.0f} GFLOP/s."
         )
     return align(rows) + notes
+
+
+def _gpu_checks(results: dict[str, Any]) -> list[list[str]]:
+    rows = [["against the equation", "type", "path", "largest error"]]
+    for x in results["agreement"]:
+        rows.append([x["case"], x["precision"], x["path"], f"{max(x['errors'].values()):.2%}"])
+    lines = [
+        f"Training on the {x['path']} path: the loss went from {x['losses'][0]:.3f} to "
+        f"{x['losses'][-1]:.3f}."
+        for x in results["training"]
+    ]
+    lines += [f"Not run: {x}" for x in results["not_run"]]
+    lines += [f"FAILED: {x}" for x in results["failed"]]
+    return [align(rows), [*lines, f"Results: {results['settings']['output']}"]]
 
 
 def _scaling(results: dict[str, Any]) -> list[list[str]]:

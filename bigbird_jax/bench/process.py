@@ -16,6 +16,10 @@ class BenchmarkFailed(Exception):
     """A peer's output is not ours, or a process died. No figure can be given."""
 
 
+class OutOfTime(BenchmarkFailed):
+    """A process was stopped at its time limit."""
+
+
 def environment() -> dict[str, str]:
     """The variables that every contestant runs under. The user's own values win."""
     # Imported late, so that each fresh process need not load the grid.
@@ -26,18 +30,22 @@ def environment() -> dict[str, str]:
     return {name: os.environ.get(name, value) for name, value in shared.items()}
 
 
-def call(function: str, *arguments: Any) -> Any:
+def call(function: str, *arguments: Any, timeout: float | None = None) -> Any:
     """What module:function returns. Whatever it prints goes to standard error."""
     path = os.pathsep.join(map(os.path.abspath, sys.path))
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "answer")
-        status = subprocess.run(
-            [sys.executable, "-c", f"import {__name__} as p; p.serve()", function, answer],
-            input=pickle.dumps(arguments),
-            stdout=2,
-            env=os.environ | environment() | {"PYTHONPATH": path},
-            check=False,
-        ).returncode
+        try:
+            status = subprocess.run(
+                [sys.executable, "-c", f"import {__name__} as p; p.serve()", function, answer],
+                input=pickle.dumps(arguments),
+                stdout=2,
+                env=os.environ | environment() | {"PYTHONPATH": path},
+                check=False,
+                timeout=timeout,
+            ).returncode
+        except subprocess.TimeoutExpired:
+            raise OutOfTime("The time ran out. Allow more with --seconds.") from None
         if not answer.exists():
             raise BenchmarkFailed(f"The process that measures ended with status {status}.")
         result = pickle.loads(answer.read_bytes())

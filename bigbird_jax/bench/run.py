@@ -4,8 +4,8 @@ import dataclasses
 import importlib.metadata
 from typing import Any
 
-from bigbird_jax.bench import process
-from bigbird_jax.bench.settings import ScalingSettings, Settings
+from bigbird_jax.bench import gpu, process
+from bigbird_jax.bench.settings import GpuSettings, ScalingSettings, Settings
 
 FORMAT_VERSION = 2
 PEER_PACKAGES = ("torch", "transformers", "ctranslate2")
@@ -20,6 +20,8 @@ def run_benchmark(name: str, settings: Settings) -> dict[str, Any]:
         plot.check_path(settings.plot)
         results = scaling.run(settings)
         plot.draw(results["points"], settings.plot)
+    elif isinstance(settings, GpuSettings):
+        results = gpu.run(settings)
     else:
         results = process.call(f"bigbird_jax.bench.{name}:run", settings)
     here = process.call("bigbird_jax.study.environment:describe")

@@ -7,7 +7,6 @@ import numpy as np
 
 from bigbird_jax.bench import process
 from bigbird_jax.bench.settings import ScalingSettings
-from bigbird_jax.models.pretrained import find_pretrained
 
 NOTES = [
     "Each point is one forward call of attention with T5's bias, in a process of its own. Its "
@@ -52,6 +51,9 @@ def run(settings: ScalingSettings) -> dict[str, Any]:
 
 def check_model(name: str) -> None:
     """Refuses a checkpoint that cannot be read."""
+    # Imported late, so that showing any benchmark's results needs only JAX's own stack.
+    from bigbird_jax.models.pretrained import find_pretrained
+
     find_pretrained(name)
 
 

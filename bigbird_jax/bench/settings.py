@@ -11,6 +11,8 @@ EXPERIMENTS = ("aft", "bigbird", "aft_sparse", "bayes", "aft_bayes")
 ARMS = (*EXPERIMENTS, "full")
 PRECISIONS = ("float32", "bfloat16", "float16")
 PEERS = ("sdpa", "flex", "huggingface", "ctranslate2")
+HALF_TYPES = ("bfloat16", "float16")
+GPU_CASES = ("bayes+bias", "causal+bias", "full+bias", "full")
 # Hugging Face's BigBird is fully connected up to 11 blocks.
 FEWEST_BLOCKS = 12
 
@@ -25,7 +27,7 @@ class Settings:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             for each in value if isinstance(value, tuple) else [value]:
-                if isinstance(each, int) and each < 1:
+                if type(each) is int and each < 1:
                     raise UserError(f"--{name.replace('_', '-')} must be at least 1, not {each}.")
 
 
@@ -88,21 +90,56 @@ class ScalingSettings(HeadSettings):
     plot: str = setting("scaling.png", "the log-log plot: a .png, .pdf or .svg")
 
 
+@dataclasses.dataclass(frozen=True)
+class GpuSettings(HeadSettings):
+    """The CUDA kernel: its values and gradients, its speed beside flash attention, and training."""
+
+    precision: str = setting("bfloat16", "of the timings and of training", choices=HALF_TYPES)
+    check_types: tuple[str, ...] = setting(
+        HALF_TYPES, "to check the numbers in", choices=HALF_TYPES
+    )
+    cases: tuple[str, ...] = setting(GPU_CASES, "to check the numbers on", choices=GPU_CASES)
+    length: int = setting(2000, "tokens in those checks and in training")
+    lengths: tuple[int, ...] = setting((1024, 4096, 16384, 65536), "tokens in the timings")
+    repeats: int = setting(5, "rounds, each of which times everything once")
+    seconds: int = setting(540, "after which whatever is still running is stopped")
+    output: str = setting("gpu_check.json", "the file of results")
+    rehearse: bool = setting(False, "run on the CPU, under the emulator; give small sizes too")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.head_dim % 8 or self.head_dim > 128 or self.block_size < 32:
+            raise UserError(
+                "The CUDA kernel needs a --head-dim that is a multiple of 8 up to 128, and a "
+                "--block-size of 32 or more."
+            )
+        if self.length < self.block_size or any(n % self.block_size for n in self.lengths):
+            raise UserError(
+                f"--length must fill a block of {self.block_size} tokens, and each of --lengths "
+                "must be whole blocks."
+            )
+
+
 BENCHMARKS: dict[str, type[Settings]] = {
     "attention": AttentionSettings,
     "model": ModelSettings,
     "scaling": ScalingSettings,
+    "gpu": GpuSettings,
 }
 
 
 def add_flags(parser: argparse.ArgumentParser, kind: type) -> None:
     """A flag for each setting."""
     for name, field in settings_of(kind).items():
+        flag = f"--{name.replace('_', '-')}"
+        if field.default is False:
+            parser.add_argument(flag, action="store_true", help=field.help)
+            continue
         many = isinstance(field.default, tuple)
         values: Any = field.default if many else [field.default]
         default = f" (default: {' '.join(map(str, values))})" if values else ""
         parser.add_argument(
-            f"--{name.replace('_', '-')}",
+            flag,
             type=type(values[0]) if values else str,
             nargs="+" if many else None,
             default=field.default,

@@ -1,5 +1,6 @@
 """The inputs of the attention benchmarks, and each arm as a call of the public `attend`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from jax import Array
 from bigbird_jax.attention import Attention, BlockPattern, RelativeBias, attend
 from bigbird_jax.attention.api import attention_path
 from bigbird_jax.attention.bias import NoBias
+from bigbird_jax.bench.race import Entry
 from bigbird_jax.bench.settings import HeadSettings
 from bigbird_jax.config import ARMS, Architecture
 from bigbird_jax.models.positions import relative_buckets
@@ -40,6 +42,12 @@ def make_inputs(settings: HeadSettings, length: int) -> Inputs:
     return Inputs(qkv, mask_BxL, RelativeBias(table))
 
 
+def make_cotangent(settings: HeadSettings, length: int) -> Array:
+    """A gradient of the output."""
+    shape = 1, length, settings.heads, settings.head_dim
+    return jax.random.normal(jax.random.key(1), shape, settings.precision)
+
+
 def forward(arm: str, block_size: int, fused: bool = True) -> Callable[[Inputs], Attention]:
     """The arm's attention over the default pattern."""
     options = _options(arm, block_size)
@@ -61,8 +69,12 @@ def _options(arm: str, block_size: int) -> dict[str, Any]:
     return {"mixer": mixer, "remainder": bool(has_remainder), **sparse}
 
 
-def backward(function: Callable[[Inputs], Attention]) -> Callable[[Inputs, Array], list[Array]]:
-    """A function's output, and the gradients of q, k, v and any bias, given the output's."""
+def entry(
+    function: Callable[[Inputs], Attention], inputs: Inputs, cotangent: Array | None
+) -> Entry:
+    """Gives the output. With the output's gradient, it gives those of q, k, v and any bias too."""
+    if cotangent is None:
+        return Entry(functools.partial(jax.jit(lambda x: [function(x).output]), inputs))
 
     def both(inputs: Inputs, cotangent: Array) -> list[Array]:
         def output_of(qkv: tuple[Array, Array, Array], bias: RelativeBias | None) -> Array:
@@ -71,7 +83,7 @@ def backward(function: Callable[[Inputs], Attention]) -> Callable[[Inputs, Array
         output, pull = jax.vjp(output_of, inputs.qkv, inputs.bias)
         return [output, *jax.tree.leaves(pull(cotangent))]
 
-    return both
+    return Entry(functools.partial(jax.jit(both), inputs, cotangent))
 
 
 def connected_blocks(picks_HxNxM: np.ndarray) -> np.ndarray:

@@ -3,13 +3,16 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from bigbird_jax.config import DataConfig
-from bigbird_jax.data.tokens import Example
-from bigbird_jax.text.tokenizer import Tokenizer
+
+# A model takes a `Batch`, and must import where only JAX's own stack is installed.
+if TYPE_CHECKING:
+    from bigbird_jax.data.tokens import Example
+    from bigbird_jax.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
@@ -25,7 +28,7 @@ class Batch(NamedTuple):
     target_mask_BxT: Any
 
 
-def make_batch(examples: Sequence[Example], tokenizer: Tokenizer, config: DataConfig) -> Batch:
+def make_batch(examples: Sequence["Example"], tokenizer: "Tokenizer", config: DataConfig) -> Batch:
     """The examples, cut to the maximum lengths and padded to the least bucket that fits."""
     begin, end, pad = tokenizer.begin_ids, [tokenizer.end_id], tokenizer.pad_id
     room = config.max_input_length - len(begin + end)

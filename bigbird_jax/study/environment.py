@@ -49,7 +49,7 @@ def describe(device_count: int | None = None) -> dict[str, Any]:
         "versions": {
             "bigbird-jax": __version__,
             "python": platform.python_version(),
-            **{name: importlib.metadata.version(name) for name in PACKAGES},
+            **{name: version_of(name) for name in PACKAGES},
         },
         **_commit(),
         "system": platform.platform(),
@@ -63,6 +63,12 @@ def describe(device_count: int | None = None) -> dict[str, Any]:
         "float32_products": float32_products(),
         "xla_flags": os.environ.get("XLA_FLAGS", ""),
     }
+
+
+def version_of(package: str) -> str | None:
+    """None if it is not installed, as most are not where only attention is benchmarked."""
+    found = next(iter(importlib.metadata.distributions(name=package)), None)
+    return None if found is None else found.version
 
 
 def float32_products() -> str:

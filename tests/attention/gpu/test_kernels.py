@@ -22,10 +22,10 @@ SEEDS = {"bfloat16": (10, 28, 61), "float16": (13, 31, 40, 45)}
 
 
 @functools.cache
-def case(dtype, seed, head_dim=None):
+def case(dtype, seed):
     """A case of the CPU's kernels, with this build's head size and numbers that 16 bits hold."""
     problem, blocks, cotangent = random_case("softmax", seed)
-    rng, head_dim = np.random.default_rng(seed), head_dim or HEAD_DIMS[dtype]
+    rng, head_dim = np.random.default_rng(seed), HEAD_DIMS[dtype]
 
     def like(x):
         numbers = rng.normal(size=(*x.shape[:3], head_dim)) + 0 * x[..., :1]
@@ -108,7 +108,8 @@ def test_the_log_sum_exp_has_its_gradient_under_vmap():
 
 
 @pytest.mark.usefixtures("_short_parts")
-def test_a_selector_sees_each_listed_blocks_log_sum_exp():
+def test_a_selector_sees_each_listed_blocks_log_sum_exp(monkeypatch):
+    monkeypatch.setattr("bigbird_jax.attention.backends.gpu._passes_check", lambda *_: True)
     *qkv, mask = inputs((530,), padded=560, dim=64)
     q, k, v = (jnp.asarray(x, jnp.bfloat16) for x in qkv)
     mask[0, :9] = mask[0, 100:170] = False

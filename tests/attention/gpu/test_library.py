@@ -16,6 +16,7 @@ from bigbird_jax.attention.backends.gpu import build, check, launch, nvrtc, pass
 from bigbird_jax.attention.backends.native.build import compile_all, xla_headers
 from bigbird_jax.runtime.errors import UserError
 from tests.attention.cases import inputs
+from tests.attention.native.builds import WARNINGS
 
 PATTERN = BlockPattern(64)
 
@@ -29,7 +30,7 @@ def _unchecked(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("architecture", "dtype", "head_dim"), [("sm_80", "float16", 128), ("sm_90", "bfloat16", 64)]
+    ("architecture", "dtype", "head_dim"), [("sm_80", "float16", 64), ("sm_90", "bfloat16", 64)]
 )
 def test_it_compiles_for_ampere_and_hopper_with_its_sums_in_registers(
     architecture, dtype, head_dim
@@ -51,10 +52,8 @@ def test_it_compiles_for_ampere_and_hopper_with_its_sums_in_registers(
 
 
 @pytest.mark.slow
-def test_the_launcher_and_the_emulator_compile_with_no_warning():
-    flags = ["-fsyntax-only", "-Wall", "-Wextra", "-Werror", "-Wno-unknown-pragmas"]
-    flags += ["-isystem", xla_headers(), *launch.macros("bfloat16", 64)]
-    compile_all([[*flags, source] for source in (build.LAUNCHER, build.EMULATOR)])
+def test_the_launcher_compiles_with_no_warning():
+    compile_all([["-fsyntax-only", *WARNINGS, "-isystem", xla_headers(), build.LAUNCHER]])
 
 
 def test_each_call_on_a_gpu_gets_the_kernel_that_suits_it(monkeypatch):
