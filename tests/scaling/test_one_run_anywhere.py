@@ -8,6 +8,7 @@ import subprocess
 import tarfile
 
 import pytest
+import tensorstore
 
 from tests.scaling.cases import curve, ended, result_of, start, two_places
 from tests.study.cases import ROOT, predictions_of, write_corpus
@@ -68,6 +69,12 @@ def test_a_run_leaves_a_trace_and_its_compiled_programs(alone):
     assert any((alone / "cache/programs" / FOLDER).glob("*/*-cache"))
 
 
+def array_bytes(folder):
+    """Of one process's part of a checkpoint. Its files also hold an index, whose size varies."""
+    store = tensorstore.KvStore.open({"driver": "ocdbt", "base": folder.as_uri()}).result()
+    return sum(len(store[key]) for key in store.list().result() if not key.endswith(b".zarray"))
+
+
 def test_two_processes_survive_a_death_and_end_as_one_device_does(begun, alone, tmp_path):
     workdirs = shutil.copytree(begun, begun.with_name("leader")), begun.with_name("follower")
 
@@ -88,9 +95,9 @@ def test_two_processes_survive_a_death_and_end_as_one_device_does(begun, alone, 
     assert all("A process was lost" in output for output in outputs)
     # They shared a folder, so each wrote its own shards.
     parts = (workdirs[0] / FOLDER).glob("checkpoints/4/state/ocdbt.process_*")
-    sizes = [sum(file.stat().st_size for file in part.glob("d/*")) for part in parts]
+    sizes = list(map(array_bytes, parts))
     assert len(sizes) == 2, outputs
-    assert min(sizes) > 0.4 * sum(sizes)
+    assert min(sizes) > 0.49 * sum(sizes)
 
     # Now the second has a folder of its own, as it would with no shared file system.
     trial = "--config.eval.timing_papers=1", "--config.eval.timing_lengths=2"
