@@ -23,7 +23,6 @@ MOVED = {
     "hosts": "runtime.hosts",
     "interrupts": "runtime.interrupts",
     "monitor": "runtime.monitor",
-    "panels": "attention.panels",
     "report.metrics": "report.keeping",
     "steal": "runtime.steal",
     "study.multihost": "study.grid",

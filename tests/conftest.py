@@ -17,6 +17,8 @@ hypothesis.settings.load_profile("seeded")
 gc.set_threshold(100_000)
 # The programs here are tiny, so compiling them well would take far longer than running them.
 jax.config.update("jax_disable_most_optimizations", True)
+# Commands that run in this process must not leave programs in the user's cache.
+jax.config.update("jax_enable_compilation_cache", False)
 # A GPU would otherwise round float32 products to 10 bits.
 jax.config.update("jax_default_matmul_precision", "highest")
 if jax.__version__.startswith("0.10."):

@@ -36,7 +36,7 @@ def test_every_released_flag_field_and_arm_is_still_there():
     "name",
     [
         *("errors:UserError", "files:write_text", "hosts:Hosts", "interrupts", "monitor:Monitor"),
-        *("panels:Panels", "steal", "summarizer:Summarizer", "summarizer:SummarizerWarning"),
+        *("steal", "summarizer:Summarizer", "summarizer:SummarizerWarning"),
         *("summarizer:Result", "systems.lead:Lead", "systems.predictor:ModelCard"),
         *("systems.rival:Rival", "text.redundancy", "text.rouge", "timing:Clock"),
         *("config.arms:TRANSFORMER_2017", "models.spec:Spec", "cli:main"),

@@ -114,7 +114,7 @@ def best_blocks(score_NxN: Array, open_NxN: Array, count: int) -> Array:
 
 def valid_picks(picks_NxM: Array, open_NxN: Array) -> Array:
     """Empties each slot whose pick is repeated, fixed, padded or out of range."""
-    in_range_NxM = (picks_NxM >= 0) & (picks_NxM < len(open_NxN))
+    in_range_NxM = (picks_NxM >= 0) & (picks_NxM < open_NxN.shape[1])
     is_open_NxM = jnp.take_along_axis(open_NxN, picks_NxM, axis=1, mode="clip")
     repeated_NxM = jnp.tril(picks_NxM[:, :, None] == picks_NxM[:, None, :], -1).any(2)
     return jnp.where(in_range_NxM & is_open_NxM & ~repeated_NxM, picks_NxM, -1).astype(jnp.int32)

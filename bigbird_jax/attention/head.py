@@ -4,13 +4,14 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple, Self
 
+import jax.numpy as jnp
 from jax import Array
 
 from bigbird_jax.attention import rows
 from bigbird_jax.attention.backends.portable import PORTABLE, Portable
 from bigbird_jax.attention.blocks import Blocks, Measure, queries_at_once, side_by_side, to_blocks
 from bigbird_jax.attention.graph import BlockPattern, Graph, build_graph
-from bigbird_jax.attention.mixers import Mixer, softmax
+from bigbird_jax.attention.mixers import Mixer, block_mixer, softmax
 from bigbird_jax.attention.problem import Problem
 
 __all__ = ["Blocks", "Head", "Measure", "Origin", "queries_at_once", "side_by_side", "to_blocks"]
@@ -69,6 +70,12 @@ class Head(Blocks):
     def best(self, score_NxN: Array) -> Array:
         """[N, num_extra]: each row's highest-scoring blocks among those it may pick."""
         return self.backend.best_blocks(score_NxN, self.graph.open_NxN, self.pattern.num_extra)
+
+    def expected_weight(self) -> Array:
+        """[N, N]: the log of the weight that row i is expected to give block j, from moments."""
+        rows_N = jnp.arange(len(self.mask))
+        fixed = self.backend.observe(self, rows_N, self.graph.fixed_NxM).weight
+        return block_mixer(self.mixer).prior(self, fixed).at(rows_N, self.everything(rows_N))[0]
 
     def true_mass(self) -> Array:
         """[N, N]: the share of row i's full attention that block j holds, in quadratic time."""

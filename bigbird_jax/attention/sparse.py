@@ -28,7 +28,7 @@ from bigbird_jax.attention.selectors import (
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.runtime.plugins import name_of
 
-__all__ = ["KEEP_PICKS", "Picking", "attend_pattern", "head_keys", "over_heads"]
+__all__ = ["KEEP_PICKS", "Picking", "attend_pattern", "checked_picks", "head_keys", "over_heads"]
 
 
 class Picking(NamedTuple):
@@ -190,18 +190,23 @@ def _checked(selector: Selector, head: Head) -> Selection:
     """The selector's picks, without those that break the graph's rules."""
     if isinstance(selector, AttendingSelector):
         return selector.attend_and_pick(head)
-    picks, shape = selector(head), (len(head.mask), head.pattern.num_extra)
-    picks_NxM = (
-        jnp.asarray(picks) if isinstance(picks, list | tuple) or hasattr(picks, "shape") else None
-    )
-    if picks_NxM is None or picks_NxM.shape != shape or picks_NxM.dtype.kind not in "iu":
-        raise UserError(
-            f"The selector {name_of(selector)} must return integers of shape [blocks, num_extra] = "
-            f"{shape}, not {describe(picks)}. head.best(scores) makes them."
-        )
+    picks_NxM = checked_picks(selector, selector(head), head)
     if published.breaks_rules(selector):
         return Selection(picks_NxM, None)
     return Selection(valid_picks(picks_NxM, head.graph.open_NxN), None)
+
+
+def checked_picks(selector: Selector, picks: Any, head: Head) -> Array:
+    """What the selector returned, as an array. Raises `UserError` if that is no picks."""
+    shapes = [(rows, head.pattern.num_extra) for rows in (len(head.q), len(head.mask))]
+    if isinstance(picks, list | tuple) or hasattr(picks, "shape"):
+        picks = jnp.asarray(picks)
+        if picks.shape in shapes and picks.dtype.kind in "iu":
+            return picks
+    raise UserError(
+        f"The selector {name_of(selector)} must return integers of shape [blocks, num_extra] = "
+        f"{shapes[0]}, not {describe(picks)}. head.best(scores) makes them."
+    )
 
 
 def _up_to_first_token(origin: Origin, row: Array) -> Origin:

@@ -6,13 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from bigbird_jax.attention import BlockPattern
 from bigbird_jax.bench import workload
-from bigbird_jax.bench.race import Entry, Race, check_close
+from bigbird_jax.bench.race import Entry, Part, Race, check_close
 from bigbird_jax.bench.settings import AttentionSettings
 from bigbird_jax.bench.workload import Inputs
 
@@ -28,8 +27,6 @@ NOTES = [
 # The arms that are timed beside bigbird and full.
 WITHOUT_BIAS = ("bayes", "bayes+remainder")
 WITH_BIAS = ("bigbird", "aft", "aft_sparse", "aft_bayes")
-# A part's table, and the ratios between its rows.
-Part = tuple[dict[str, Any], list[dict[str, Any]]]
 
 
 def run(settings: AttentionSettings) -> dict[str, Any]:
@@ -73,16 +70,11 @@ def _race_all(
         for arm in arms:
             _add(race, settings, arm, inputs, cotangent)
 
-    side = settings.length // 2 if jax.default_backend() == "cpu" else 2 * settings.length
-    matrix = jax.random.normal(jax.random.key(0), (side, side), settings.precision)
-    race.add("large product", Entry(functools.partial(jax.jit(jnp.matmul), matrix, matrix)))
-    table = race.run(settings.repeats)
-    rate = 2 * side**3 / table["entries"].pop()["seconds"]["median"]
     flops = 2 * products * int(connected_HxNxN.sum()) * settings.block_size**2 * settings.head_dim
-    table["floor"] = {"flops": flops, "flops_per_second": rate, "seconds": flops / rate}
+    table = race.run_beside_matmul(settings.repeats, flops, settings.length, settings.precision)
     others = [*WITHOUT_BIAS, *(f"{arm}+bias" for arm in WITH_BIAS)]
     return table, [
-        race.share_of_rate("bigbird", flops / rate),
+        race.share_of_rate("bigbird", table["floor"]["seconds"]),
         *(race.time_over(x, "bigbird") for x in others),
         race.speed_over("full", "sdpa"),
         race.speed_over("bigbird", "huggingface"),

@@ -34,6 +34,12 @@ def _race(table: dict[str, Any]) -> list[str]:
             continue
         ratio = seconds["median"] / first["seconds"]["median"]
         rows.append([entry["name"], *_times(seconds), _number(ratio), entry.get("path", "")])
+    for name, x in table.get("tokens", {}).items():
+        notes.append(
+            f"A token of {name} takes {_milliseconds(x['seconds'])} ms. "
+            f"Its {x['bytes'] / 1e6:.0f} MB take {_milliseconds(x['limit_seconds'])} ms "
+            f"at {x['bytes_per_second'] / 1e9:.1f} GB/s."
+        )
     if floor := table.get("floor"):
         notes.append(
             f"Floor: {_milliseconds(floor['seconds'])} ms, for {floor['flops'] / 1e9:.3g} GFLOP "

@@ -23,12 +23,12 @@ class HuggingFace:
     def __init__(self, name: str, precision: str) -> None:
         self._model = _load(name, precision)
 
-    def summarizer(self, source: list[int], decode: DecodeConfig) -> Entry:
-        """Returns the summary's tokens."""
-        source_BxS = torch.tensor([source], device=self._model.device)
+    def summarizer(self, sources: list[list[int]], decode: DecodeConfig) -> Entry:
+        """Returns each summary's tokens."""
+        source_BxS = torch.tensor(sources, device=self._model.device)
 
         @torch.inference_mode()
-        def summarize() -> list[int]:
+        def summarize() -> list[list[int]]:
             return self._model.generate(
                 source_BxS,
                 do_sample=False,
@@ -36,7 +36,7 @@ class HuggingFace:
                 min_new_tokens=decode.min_length,
                 max_new_tokens=decode.max_length,
                 no_repeat_ngram_size=decode.no_repeat_ngram,
-            )[0, 1:].tolist()
+            )[:, 1:].tolist()
 
         return pytorch.entry(summarize)
 
@@ -51,7 +51,7 @@ class HuggingFace:
 
 
 class CTranslate2:
-    """The converted model, not quantised, with all the cores on the one document."""
+    """The converted model in the given precision, with all the cores on the one batch."""
 
     def __init__(self, name: str, precision: str) -> None:
         import ctranslate2
@@ -66,12 +66,12 @@ class CTranslate2:
                 intra_threads=torch.get_num_threads(),
             )
 
-    def summarizer(self, source: list[int], decode: DecodeConfig) -> Entry:
-        """Returns the summary's tokens."""
-        words, ids = self._spell(source), {word: i for i, word in enumerate(self._words)}
+    def summarizer(self, sources: list[list[int]], decode: DecodeConfig) -> Entry:
+        """Returns each summary's tokens."""
+        words, ids = self._spell(*sources), {word: i for i, word in enumerate(self._words)}
 
-        def summarize() -> list[int]:
-            (result,) = self._translator.translate_batch(
+        def summarize() -> list[list[int]]:
+            results = self._translator.translate_batch(
                 words,
                 max_input_length=0,
                 beam_size=decode.beams,
@@ -79,7 +79,7 @@ class CTranslate2:
                 max_decoding_length=decode.max_length,
                 no_repeat_ngram_size=decode.no_repeat_ngram,
             )
-            return [ids[word] for word in result.hypotheses[0]]
+            return [[ids[word] for word in result.hypotheses[0]] for result in results]
 
         return Entry(summarize)
 
@@ -89,8 +89,8 @@ class CTranslate2:
         (result,) = self._translator.score_batch(*texts, max_input_length=0)
         return np.array(result.log_probs[: len(summary)])
 
-    def _spell(self, tokens: list[int]) -> list[list[str]]:
-        return [[self._words[token] for token in tokens]]
+    def _spell(self, *texts: list[int]) -> list[list[str]]:
+        return [[self._words[token] for token in tokens] for tokens in texts]
 
 
 def training_step(name: str, precision: str, config: TrainConfig, batch: Batch) -> Entry:

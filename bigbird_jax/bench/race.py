@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 import statistics
 import time
@@ -9,6 +10,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bigbird_jax.bench.process import BenchmarkFailed, say
@@ -17,6 +19,8 @@ from bigbird_jax.bench.process import BenchmarkFailed, say
 SHORTEST_SAMPLE = 0.01
 # Idle threads spin for a while, and would take cores from whoever is timed next.
 PAUSE = 0.03
+# A part of a benchmark: its table, and the ratios between its rows.
+Part = tuple[dict[str, Any], list[dict[str, Any]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Race:
     def add_peer(self, name: str, build: Callable[[], Entry], check: Callable[[Any], None]) -> None:
         """A peer that cannot run here is shown as missing. `check` sees the result of any other."""
         row = self._rows[name] = {"name": name, "missing": "left out", "seconds": None}
-        if name in self._without:
+        if name.split()[0] in self._without:
             return
         try:
             result = self.add(name, build())
@@ -75,6 +79,19 @@ class Race:
             self._rows[name]["seconds"] = spread(samples[name])
         return {"work": self.work, "entries": list(self._rows.values())}
 
+    def run_beside_matmul(
+        self, repeats: int, flops: int, length: int, precision: str
+    ) -> dict[str, Any]:
+        """`run`, with a floor: the time of so many operations at the rate of one large product."""
+        side = length // 2 if jax.default_backend() == "cpu" else 2 * length
+        matrix = jax.random.normal(jax.random.key(0), (side, side), precision)
+        self.add("large product", Entry(functools.partial(jax.jit(jnp.matmul), matrix, matrix)))
+        table = self.run(repeats)
+        rate = 2 * side**3 / table["entries"].pop()["seconds"]["median"]
+        return table | {
+            "floor": {"flops": flops, "flops_per_second": rate, "seconds": flops / rate}
+        }
+
     def median(self, name: str) -> float | None:
         """An entry's median seconds, or None if it is missing."""
         seconds = self._rows.get(name, {}).get("seconds")
@@ -92,9 +109,11 @@ class Race:
             text += f" (unlike paths: {paths[0]} over {paths[1]})"
         return self._ratio(text, self.median(ours), self.median(other))
 
-    def share_of_rate(self, ours: str, floor_seconds: float) -> dict[str, Any]:
-        """Our speed as a share of a large product's, which does our products in `floor_seconds`."""
-        return self._ratio(f"{ours}'s share of the matmul rate", floor_seconds, self.median(ours))
+    def share_of_rate(
+        self, ours: str, floor_seconds: float, rate: str = "matmul rate"
+    ) -> dict[str, Any]:
+        """Our speed as a share of the machine's, at which our work would take `floor_seconds`."""
+        return self._ratio(f"{ours}'s share of the {rate}", floor_seconds, self.median(ours))
 
     def _ratio(self, text: str, top: float | None, bottom: float | None) -> dict[str, Any]:
         value = None if top is None or bottom is None else top / bottom
@@ -130,7 +149,7 @@ def tolerance(precision: str) -> float:
     """The relative error that rounding can explain. Accelerators round float32 products too."""
     if precision == "float32":
         return 1e-3 if jax.default_backend() == "cpu" else 1e-2
-    return 5e-2
+    return 0.15 if precision == "int8" else 5e-2
 
 
 def check_close(what: str, theirs: Any, ours: Any, precision: str) -> None:

@@ -13,6 +13,7 @@ PRECISIONS = ("float32", "bfloat16", "float16")
 PEERS = ("sdpa", "flex", "huggingface", "ctranslate2")
 HALF_TYPES = ("bfloat16", "float16")
 GPU_CASES = ("bayes+bias", "causal+bias", "full+bias", "full")
+MODEL_PARTS = ("greedy", "beam", "token", "batch", "long", "train")
 # Hugging Face's BigBird is fully connected up to 11 blocks.
 FEWEST_BLOCKS = 12
 
@@ -60,14 +61,16 @@ class AttentionSettings(HeadSettings):
 
 @dataclasses.dataclass(frozen=True)
 class ModelSettings(Settings):
-    """One summary and one training step, against Hugging Face's T5 and CTranslate2."""
+    """Summaries and a training step, against Hugging Face's T5 and CTranslate2."""
 
     model: str = setting("google-t5/t5-small", "a T5 model's hub id or folder")
     length: int = setting(3072, "tokens in")
     summary_length: int = setting(200, "tokens out")
     beams: int = setting(4, "of the beam search")
+    batch_size: int = setting(8, "papers in the part named batch")
+    long_length: int = setting(16384, "tokens in, in the part named long")
     repeats: int = setting(2, "rounds, each of which times everything once")
-    only: tuple[str, ...] = setting((), "run only these", choices=("greedy", "beam", "train"))
+    only: tuple[str, ...] = setting((), "run only these parts", choices=MODEL_PARTS)
     without: tuple[str, ...] = setting((), "leave these peers out", choices=PEERS)
 
     def __post_init__(self) -> None:

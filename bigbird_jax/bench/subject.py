@@ -16,13 +16,12 @@ from bigbird_jax.systems.model import Reading
 from bigbird_jax.systems.transformer import EncoderDecoder
 
 
-def config(settings: Settings, arm: str, length: int, target: int, fused: bool = True) -> RunConfig:
+def config(settings: Settings, arm: str, length: int, target: int) -> RunConfig:
     """The grid's defaults for an arm, at these lengths."""
     attention = AttentionConfig(
         ARMS[arm]["attention.mixer"],
         ARMS[arm]["attention.graph"],
         block_size=settings.block_size,
-        fused=fused,
     )
     data = DataConfig(max_input_length=length, max_target_length=target)
     return RunConfig(

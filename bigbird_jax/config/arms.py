@@ -136,9 +136,16 @@ def check_study(study: StudyConfig) -> None:
 
 def check_together(config: RunConfig) -> None:
     """Refuses values that are each allowed, but make no sense together."""
-    decode, shape = config.decode, config.model.architecture
+    attention, decode, shape = config.attention, config.decode, config.model.architecture
     if config.attention.num_window % 2 == 0:
         raise UserError(f"attention.num_window must be odd, not {config.attention.num_window}.")
+    if attention.cross_graph != "dense" and attention.cross_blocks < attention.num_global:
+        raise UserError(
+            f"attention.cross_blocks ({attention.cross_blocks}) cannot hold the "
+            f"{attention.num_global} global blocks that every token reads. Raise it, or lower "
+            "attention.num_global."
+        )
+    plugins.find(attention, "cross_graph")
     try:
         "a".encode(config.data.encoding or "utf-8")
     except LookupError as error:

@@ -19,6 +19,7 @@ KINDS = {
     "system": ("system", "bigbird_jax.systems:SYSTEMS"),
     "mixer": ("mixer", "bigbird_jax.attention.mixers:MIXERS"),
     "graph": ("selector", "bigbird_jax.attention.selectors:SELECTORS"),
+    "cross_graph": ("selector", "bigbird_jax.attention.selectors:SELECTORS"),
 }
 
 
@@ -26,7 +27,7 @@ def find(section: Any, field: str) -> Any:
     """The function, class or instance that a field of this config section names."""
     kind, built_in = KINDS[field]
     name = getattr(section, field)
-    is_absent = (field, name) == ("graph", "dense")
+    is_absent = (kind, name) == ("selector", "dense")
     return None if is_absent else plugins.find(kind, name, pkgutil.resolve_name(built_in))
 
 
@@ -52,8 +53,9 @@ def configured(section: Any, field: str) -> Any:
 
 
 def users_own(config: RunConfig) -> list[str]:
-    """The import paths of those of a run's system, mixer and selector that are not built in."""
-    names = config.system, config.attention.mixer, config.attention.graph
+    """The import paths of those of a run's system, mixer and selectors that are not built in."""
+    attention = config.attention
+    names = config.system, attention.mixer, attention.graph, attention.cross_graph
     return [name for name in names if plugins.is_import_path(name)]
 
 

@@ -11,6 +11,9 @@ SPLITS = ("train", "validation", "test")
 # Settings that share part of their meaning. A plain `setting` changes the training.
 corpus = partial(setting, read_by_all=True)
 sparse = partial(setting, matters_if=lambda config: config.attention.graph != "dense")
+in_blocks = partial(
+    setting, matters_if=lambda x: {x.attention.graph, x.attention.cross_graph} != {"dense"}
+)
 decoding = partial(setting, changes="decoding")
 sampling = partial(setting, changes="decoding", read_by_all=True)
 timing = partial(setting, changes="timing", read_by_all=True)
@@ -125,7 +128,7 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class AttentionConfig:
-    """Self-attention. Cross-attention is always dense softmax."""
+    """Self-attention is a mixer over a graph. Cross-attention is softmax over its own graph."""
 
     mixer: str = setting("softmax", "Set by each arm: softmax, aft or module:function.")
     graph: str = setting(
@@ -138,16 +141,29 @@ class AttentionConfig:
         "Keep the decoder on softmax, whatever the mixer.",
         matters_if=lambda config: config.attention.mixer != "softmax",
     )
-    block_size: int = sparse(64, "Tokens in a block.", at_least=1)
+    block_size: int = in_blocks(64, "Tokens in a block.", at_least=1)
     num_window: int = sparse(3, "Blocks in the window; odd.", at_least=1)
-    num_global: int = sparse(2, "Blocks that see, and are seen by, all.", at_least=0)
+    num_global: int = in_blocks(2, "Blocks that see, and are seen by, all.", at_least=0)
     num_extra: int = setting(
         3,
         "Blocks that the selector picks for each row.",
         at_least=0,
         matters_if=lambda config: config.attention.graph not in ("dense", "none"),
     )
-    remainder: bool = sparse(False, "Let each unselected block stand in as one key.", kw_only=True)
+    remainder: bool = in_blocks(
+        False, "Let each unselected block stand in as one key.", kw_only=True
+    )
+    cross_graph: str = setting(
+        "dense", "The selector of the blocks that each token of a summary reads.", kw_only=True
+    )
+    cross_graph_options: dict[str, Any] = options(help="An option of that selector.")
+    cross_blocks: int = setting(
+        8,
+        "How many blocks such a token reads, the global ones included.",
+        at_least=1,
+        kw_only=True,
+        matters_if=lambda config: config.attention.cross_graph != "dense",
+    )
     fused: bool = setting(
         True, "Use the CPU's or GPU's attention kernels where they apply.", kw_only=True
     )
@@ -259,6 +275,12 @@ class DecodeConfig:
     pad_short: bool = decoding(
         True, "Apply min_length even to an article of fewer than twice as many tokens."
     )
+    precision: str = decoding(
+        "float32",
+        "int8 rounds the weights and the encoder's keys and values. float32 rounds nothing.",
+        choices=("float32", "int8"),
+    )
+    batch_size: int = decoding(1, "Papers that each device summarizes at a time.", at_least=1)
 
 
 @dataclass(frozen=True)

@@ -20,14 +20,14 @@ class Marks(NamedTuple):
     """A token that every output must begin with, as BART's do with <s>."""
 
 
-def for_article(config: DecodeConfig, article_tokens: Array) -> DecodeConfig:
-    """The search for an article of this length, which a compiled program may know only as it runs.
+def for_article(config: DecodeConfig, tokens_B: Array) -> DecodeConfig:
+    """The search for articles of these lengths, which a compiled program knows only as it runs.
 
     Held to a minimum length, a model makes up sentences for an article that has too few.
     """
     if config.pad_short:
         return config
-    shortest: Any = jnp.where(article_tokens < 2 * config.min_length, 0, config.min_length)
+    shortest: Any = jnp.where(tokens_B[:, None, None] < 2 * config.min_length, 0, config.min_length)
     return dataclasses.replace(config, min_length=shortest)
 
 
@@ -42,7 +42,7 @@ def constrain(
     batch, beams, vocab_size = score_BxKxV.shape
     length, n = tokens_BxKxT.shape[2], config.no_repeat_ngram
     early_end = jnp.where(position < config.min_length, marks.end, vocab_size)
-    banned_BxKxC = jnp.full((batch, beams, 1), early_end)
+    banned_BxKxC = jnp.broadcast_to(early_end, (batch, beams, 1))
     if 0 < n <= length:
         known, starts = position + 1, length - n + 1
         repeats_BxKxT = jnp.broadcast_to(jnp.arange(starts) + n <= known, (batch, beams, starts))

@@ -12,25 +12,30 @@ from bigbird_jax.decoding.constraints import Marks, constrain
 
 # (token_BxK, position, cache) -> (logits_BxKxV, cache). Each array of a cache has B * K rows,
 # which beam search reorders, unless the cache has a cheaper `follow(parent_rows, position)`.
+# If it has `only(live_B)`, it is told before each step which documents are not finished.
 Step = Callable[[Array, Array, Any], tuple[Array, Any]]
 
 
-def search(step: Step, cache: Any, batch: int, marks: Marks, config: DecodeConfig) -> Array:
-    """Greedy search for one beam, and beam search for more."""
+def search(
+    step: Step, cache: Any, batch: int, marks: Marks, config: DecodeConfig, live_B: Any = True
+) -> Array:
+    """Greedy search for one beam, and beam search for more. Rows that are not live stay empty."""
     size = (batch, config.beams, 1 + config.max_length)
     tokens_BxKxT = jnp.full(size, marks.end, jnp.int32).at[:, :, 0].set(marks.start)
     method = _greedy if config.beams == 1 else _beam_search
-    return method(step, cache, tokens_BxKxT, marks, config)[:, 1:]
+    return method(step, cache, tokens_BxKxT, jnp.broadcast_to(live_B, batch), marks, config)[:, 1:]
 
 
 def _greedy(
-    step: Step, cache: Any, tokens_Bx1xT: Array, marks: Marks, config: DecodeConfig
+    step: Step, cache: Any, tokens_Bx1xT: Array, live_B: Array, marks: Marks, config: DecodeConfig
 ) -> Array:
     """The likeliest allowed token, again and again."""
 
     def extend(state: tuple[Array, Array, Array, Any]) -> tuple[Array, Array, Array, Any]:
         position, done_Bx1, tokens_Bx1xT, cache = state
-        logits_Bx1xV, cache = step(tokens_Bx1xT[:, :, position], position, cache)
+        logits_Bx1xV, cache = step(
+            tokens_Bx1xT[:, :, position], position, _only(cache, ~done_Bx1[:, 0])
+        )
         logits_Bx1xV = constrain(logits_Bx1xV, tokens_Bx1xT, position, marks, config)
         token_Bx1 = jnp.where(done_Bx1, marks.end, logits_Bx1xV.argmax(2).astype(jnp.int32))
         tokens_Bx1xT = tokens_Bx1xT.at[:, :, position + 1].set(token_Bx1)
@@ -39,7 +44,7 @@ def _greedy(
     state = jax.lax.while_loop(
         lambda state: (state[0] < config.max_length) & ~state[1].all(),
         extend,
-        (jnp.int32(0), jnp.zeros(tokens_Bx1xT.shape[:2], bool), tokens_Bx1xT, cache),
+        (jnp.int32(0), ~live_B[:, None], tokens_Bx1xT, cache),
     )
     return state[2][:, 0]
 
@@ -57,7 +62,7 @@ class _Beams(NamedTuple):
 
 
 def _beam_search(
-    step: Step, cache: Any, tokens_BxKxT: Array, marks: Marks, config: DecodeConfig
+    step: Step, cache: Any, tokens_BxKxT: Array, going_B: Array, marks: Marks, config: DecodeConfig
 ) -> Array:
     """The best log-probability over length penalty."""
     batch, beams, _ = tokens_BxKxT.shape
@@ -67,7 +72,8 @@ def _beam_search(
 
     def extend(state: _Beams) -> _Beams:
         position, length = state.position, state.position + 1
-        logits_BxKxV, cache = step(state.tokens_BxKxT[:, :, position], position, state.cache)
+        cache = _only(state.cache, state.going_B)
+        logits_BxKxV, cache = step(state.tokens_BxKxT[:, :, position], position, cache)
         next_BxKxV = jax.nn.log_softmax(logits_BxKxV.astype(jnp.float32))
         next_BxKxV = constrain(next_BxKxV, state.tokens_BxKxT, position, marks, config)
         total = jax.lax.collapse(state.log_prob_BxK[:, :, None] + next_BxKxV, 1)
@@ -96,11 +102,15 @@ def _beam_search(
 
     nothing_BxK = jnp.full((batch, beams), -jnp.inf, jnp.float32)
     # All beams start alike, so only one may live.
-    log_prob_BxK, going_B = nothing_BxK.at[:, 0].set(0), jnp.ones(batch, bool)
+    log_prob_BxK = nothing_BxK.at[:, 0].set(0)
     start = _Beams(
         jnp.int32(0), tokens_BxKxT, log_prob_BxK, cache, tokens_BxKxT[:, 0], nothing_BxK, going_B
     )
     return jax.lax.while_loop(lambda state: state.going_B.any(), extend, start).best_BxT
+
+
+def _only(cache: Any, live_B: Array) -> Any:
+    return cache.only(live_B) if hasattr(cache, "only") else cache
 
 
 def _follow(cache: Any, parent_rows: Array, position: Array) -> Any:

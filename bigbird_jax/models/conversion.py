@@ -50,6 +50,8 @@ def adapt(old: ModelSpec, new: ModelSpec, params: Params, calibration: Batch | N
             gone: tuple[str, ...] = own + "mixer/", own + "positions/"
             gone += () if f"{stack}/positions/table" in new.shapes else (f"{stack}/positions/",)
             kept = {k: x for k, x in kept.items() if not k.startswith(gone)}
+    if not _is_same(old.decoder.cross_selector, new.decoder.cross_selector):
+        kept = {k: x for k, x in kept.items() if "/cross/selector/" not in k}
     return stretch_positions(new, kept)
 
 
@@ -67,6 +69,7 @@ def _converted(old: ModelSpec, new: ModelSpec, params: Params, batch: Batch) -> 
     """The weights that the new mixers change, given each layer's mean query over the batch."""
     # Dense and in float32, so that all graphs and precisions start from the same weights.
     attention = dataclasses.replace(old.attention, graph="dense", graph_options={})
+    attention = dataclasses.replace(attention, cross_graph="dense", cross_graph_options={})
     dense = dataclasses.replace(old, attention=attention, precision="float32")
     model = dense.bind({name: params[name] for name in dense.shapes})
     memory_BxSxE, encoded = model.encode(batch.source_BxS, batch.source_mask_BxS)

@@ -11,11 +11,19 @@ from flax import nnx
 from jax import Array
 
 from bigbird_jax.attention import Attention, BlockPattern, RelativeBias, attend
-from bigbird_jax.attention.api import attention_path, find_mixer, find_selector, over_heads
+from bigbird_jax.attention.api import (
+    DENSE_BLOCK,
+    attention_path,
+    find_mixer,
+    find_selector,
+    over_heads,
+)
+from bigbird_jax.attention.backends.native import library
 from bigbird_jax.attention.bias import Bias, NoBias
-from bigbird_jax.attention.cached import KVCache, Memory, attend_memory, attend_step
+from bigbird_jax.attention.cached import KVCache, Progress, attend_step
+from bigbird_jax.attention.cross import CrossStep, SparseCross
+from bigbird_jax.attention.memory import Memory
 from bigbird_jax.attention.mixers import Mixer, block_mixer
-from bigbird_jax.attention.panels import Panels
 from bigbird_jax.attention.plugin import Sizes, WithParams, init_params
 from bigbird_jax.attention.selectors import Selector
 from bigbird_jax.config import Architecture, AttentionConfig, plugins
@@ -30,7 +38,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 @dataclasses.dataclass(frozen=True)
 class StackSpec:
-    """The self-attention of one stack of layers: the encoder's or the decoder's."""
+    """The attention of one stack of layers: the encoder's or the decoder's."""
 
     attention: AttentionConfig
     causal: bool
@@ -48,6 +56,17 @@ class StackSpec:
     def selector(self) -> Selector:
         """What picks the graph's extra blocks, with its options set."""
         return find_selector(plugins.configured(self.attention, "graph") or "none")
+
+    @functools.cached_property
+    def cross_selector(self) -> Selector | None:
+        """What picks the blocks that a token of the summary reads, or None if it reads all."""
+        found = plugins.configured(self.attention, "cross_graph")
+        return None if found is None else find_selector(found)
+
+    @property
+    def is_native(self) -> bool:
+        """Whether a search runs on our CPU kernels."""
+        return self.attention.fused and library.is_usable()
 
     @property
     def pattern(self) -> BlockPattern | None:
@@ -112,6 +131,8 @@ class Trace(NamedTuple):
 
     input_BxLxE: Array
     extra: Array
+    cross_losses: dict[str, Array] | None = None
+    """[B, T, H] by name: those of the selector in a decoder layer's cross-attention."""
 
 
 def norm(shape: Architecture, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
@@ -210,22 +231,17 @@ class SelfAttention(Projections):
         return over_heads(function, q, k, v, trace.extra, **keywords)
 
     def step(
-        self,
-        x_BxKxE: Array,
-        cache: KVCache,
-        origin_BxKxL: Array,
-        shared: Bias | None,
-        position: Array,
+        self, x_BxKxE: Array, cache: KVCache, shared: Bias | None, progress: Progress
     ) -> tuple[Array, KVCache]:
-        """One more token of each beam, at `position`, over the tokens before it and itself."""
+        """One more token of each beam, over the tokens before it and itself."""
         y, cache = attend_step(
             *self.qkv(x_BxKxE, x_BxKxE),
             cache,
-            origin_BxKxL,
-            position,
+            progress,
             mixer=WithParams(self.spec.mixer, self.mixer()),
             bias=self.bias(shared),
             scale=self.scale,
+            native=self.spec.is_native,
         )
         return self.join(y), cache
 
@@ -249,25 +265,58 @@ class SelfAttention(Projections):
 
 
 class CrossAttention(Projections):
-    """Softmax over the whole of the encoder's output."""
+    """Softmax over the encoder's output: all of it, or the blocks that a selector picks."""
 
     def __init__(self, shape: Architecture, spec: StackSpec, rngs: nnx.Rngs) -> None:
         super().__init__(shape, spec.precision, rngs)
-        self.fused = spec.attention.fused
+        self.spec = spec
+        params = init_params(spec.cross_selector, rngs.positions(), spec.sizes(shape))
+        self.selector = NamedParams(params)
 
-    def __call__(self, x_BxTxE: Array, memory_BxSxE: Array, mask_BxS: Array) -> Array:
+    def __call__(
+        self, x_BxTxE: Array, memory_BxSxE: Array, mask_BxS: Array, layer: Array
+    ) -> tuple[Array, dict[str, Array]]:
+        """The output, and the selector's losses."""
         q, k, v = self.qkv(x_BxTxE, memory_BxSxE)
-        result = attend(q, k, v, mask=mask_BxS, cross=True, scale=self.scale, fused=self.fused)
-        return self.join(result.output)
+        if self.spec.cross_selector is None:
+            fused = self.spec.attention.fused
+            y = attend(q, k, v, mask=mask_BxS, cross=True, scale=self.scale, fused=fused).output
+            return self.join(y), {}
+        sparse, q = self._sparse(k, v, mask_BxS, layer), q.astype(jnp.float32) * self.scale
+        return self.join(sparse.attend(q)), sparse.losses(q)
 
-    def remember(self, memory_BxSxE: Array, mask_BxS: Array, beams: int) -> Memory:
-        """What `step` reads."""
-        k, v = (self.heads(x, memory_BxSxE).swapaxes(1, 2) for x in (self.key, self.value))
-        return Memory(Panels.of(k.swapaxes(2, 3), beams), Panels.of(v, beams), mask_BxS)
+    def start(
+        self, memory_BxSxE: Array, mask_BxS: Array, layer: Array, beams: int, int8: bool
+    ) -> tuple[CrossStep, Any]:
+        """What `step` attends with, and the selector's first states. Beams share the memory."""
+        k, v = (self.heads(x, memory_BxSxE) for x in (self.key, self.value))
+        form = self.spec.precision, int8, self.spec.is_native
+        if self.spec.cross_selector is not None:
+            sparse = self._sparse(k, v, mask_BxS, layer)
+            return sparse.start(sparse.memory.packed(*form), beams)
+        packed = Memory.of(k, v, mask_BxS, DENSE_BLOCK).packed(*form)
+        return lambda q, _, state, live_B: (packed.attend(q, None, live_B).y_BxRxHxD, state), None
 
-    def step(self, x_BxKxE: Array, memory: Memory) -> Array:
-        """One token of each beam. The beams are queries of one memory, which is never copied."""
-        return self.join(attend_memory(self.heads(self.query, x_BxKxE), memory, self.scale))
+    def step(
+        self, x_BxKxE: Array, state: Any, read: CrossStep, progress: Progress
+    ) -> tuple[Array, Any]:
+        """One token of each beam, and the selector's states."""
+        q = self.heads(self.query, x_BxKxE).astype(jnp.float32) * self.scale
+        y, state = read(q, progress.position, state, progress.live_B)
+        return self.join(y), state
+
+    def _sparse(self, k: Array, v: Array, mask_BxS: Array, layer: Array) -> SparseCross:
+        config = self.spec.attention
+        num_extra = config.cross_blocks - config.num_global
+        return SparseCross(
+            Memory.of(k, v, mask_BxS, config.block_size),
+            BlockPattern(config.block_size, 1, config.num_global, num_extra),
+            WithParams(self.spec.cross_selector, self.selector()),
+            config.remainder,
+            jax.random.key(self.spec.seed),
+            layer,
+            self.spec.is_native,
+        )
 
 
 class FeedForward(nnx.Module):
@@ -301,6 +350,14 @@ class Residual(nnx.Module):
         return x + y if self.norm_first else by_rows(self.norm, x + y)
 
 
+class LayerCache(NamedTuple):
+    """What a decoder layer carries from token to token."""
+
+    past: KVCache
+    state_BxK: Any
+    """Of the selector in its cross-attention."""
+
+
 class Layer(nnx.Module):
     """Self-attention, cross-attention in the decoder, and a feed-forward sublayer."""
 
@@ -327,7 +384,10 @@ class Layer(nnx.Module):
         y, trace = self.attention(self.attention_residual.read(x), mask, bias, index)
         x = self.attention_residual.write(x, dropout.fork(0)(y))
         if memory_BxSxE is not None:
-            y = self.cross(self.cross_residual.read(x), memory_BxSxE, source_mask_BxS)
+            y, losses = self.cross(
+                self.cross_residual.read(x), memory_BxSxE, source_mask_BxS, index
+            )
+            trace = trace._replace(cross_losses=losses)
             x = self.cross_residual.write(x, dropout.fork(1)(y))
         y = self.mlp(self.mlp_residual.read(x), dropout.fork(2))
         return self.mlp_residual.write(x, dropout.fork(3)(y)), trace
@@ -335,18 +395,16 @@ class Layer(nnx.Module):
     def step(
         self,
         x_BxKxE: Array,
-        cache: KVCache,
-        origin_BxKxL: Array,
-        memory: Memory,
+        cache: LayerCache,
+        read: CrossStep,
         bias: Bias | None,
-        position: Array,
-    ) -> tuple[Array, KVCache]:
+        progress: Progress,
+    ) -> tuple[Array, LayerCache]:
         """The decoder layer on one token of each beam."""
         x = x_BxKxE
-        y, cache = self.attention.step(
-            self.attention_residual.read(x), cache, origin_BxKxL, bias, position
-        )
+        y, past = self.attention.step(self.attention_residual.read(x), cache.past, bias, progress)
         x = self.attention_residual.write(x, y)
-        y = self.cross.step(self.cross_residual.read(x), memory)
+        y, state = self.cross.step(self.cross_residual.read(x), cache.state_BxK, read, progress)
         x = self.cross_residual.write(x, y)
-        return self.mlp_residual.write(x, self.mlp(self.mlp_residual.read(x))), cache
+        x = self.mlp_residual.write(x, self.mlp(self.mlp_residual.read(x)))
+        return x, LayerCache(past, state)

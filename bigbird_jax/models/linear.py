@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from bigbird_jax.attention.panels import Panels
+from bigbird_jax.attention.packed import Packed
 from bigbird_jax.config import Architecture
+
+T = TypeVar("T")
 
 
 class Linear(nnx.Linear):
@@ -21,7 +23,7 @@ class Linear(nnx.Linear):
     """
 
     kernel: Any
-    """A parameter, until `prepare_kernels` replaces it."""
+    """A parameter, until `pack_kernels` replaces it."""
 
     def __init__(
         self,
@@ -43,8 +45,8 @@ class Linear(nnx.Linear):
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
     def _product(self, x_RxE: Array) -> Array:
-        if isinstance(self.kernel, Panels):
-            return self.kernel.multiply_left(x_RxE).astype(jnp.float32 if self.wide else self.dtype)
+        if isinstance(self.kernel, Packed):
+            return self.kernel.times(x_RxE).astype(jnp.float32 if self.wide else self.dtype)
         kernel = self.kernel[...].astype(self.dtype)
         return wide_product(x_RxE, kernel, 0) if self.wide else x_RxE @ kernel
 
@@ -57,11 +59,24 @@ def by_rows(function: Callable[[Array], Array], x: Array) -> Array:
     return function(jax.lax.collapse(x, 0, -1)).reshape(*x.shape[:-1], -1)
 
 
-def prepare_kernels(module: nnx.Module, rows: int) -> None:
-    """Casts and lays out each kernel for products with so many rows, once for a whole loop."""
-    for _, layer in list(nnx.iter_modules(module)):
+def pack_kernels(module: T, int8: bool, native: bool) -> T:
+    """A copy of the module, with each linear layer's weights packed for a search."""
+    copy = jax.tree.map(lambda x: x, module)
+    for _, layer in list(nnx.iter_modules(copy)):
         if isinstance(layer, Linear):
-            layer.kernel = nnx.data(Panels.of(layer.kernel[...].astype(layer.dtype), rows))
+            layer.kernel = nnx.data(Packed.of(layer.kernel[...].astype(layer.dtype), int8, native))
+    return copy
+
+
+def for_rows(module: T, wanted_R: Array) -> T:
+    """A copy of the module, whose packed layers may skip the tokens that are not wanted."""
+
+    def is_packed(x: Any) -> bool:
+        return isinstance(x, Packed)
+
+    return jax.tree.map(
+        lambda x: x.replace(wanted_R=wanted_R) if is_packed(x) else x, module, is_leaf=is_packed
+    )
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))

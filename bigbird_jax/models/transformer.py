@@ -13,34 +13,51 @@ from jax import Array
 
 from bigbird_jax.attention import Head
 from bigbird_jax.attention.bias import Bias
-from bigbird_jax.attention.cached import KVCache, empty_cache
+from bigbird_jax.attention.cached import Progress, empty_cache
 from bigbird_jax.attention.mixers import block_mixer
-from bigbird_jax.attention.panels import times_transposed
+from bigbird_jax.attention.packed import Packed
 from bigbird_jax.attention.plugin import has_losses, losses_of
 from bigbird_jax.attention.problem import KEEP_PICKS
 from bigbird_jax.config import Architecture, AttentionConfig
 from bigbird_jax.data.batches import Batch
-from bigbird_jax.models.layers import NO_DROPOUT, Dropout, Layer, StackSpec, Trace, norm
-from bigbird_jax.models.linear import by_rows, prepare_kernels, wide_product
+from bigbird_jax.models.layers import NO_DROPOUT, Dropout, Layer, LayerCache, StackSpec, Trace, norm
+from bigbird_jax.models.linear import by_rows, for_rows, pack_kernels, wide_product
 from bigbird_jax.models.positions import BucketedBias, sinusoids
 from bigbird_jax.models.spec import Gather, Spec, cross_entropy
 from bigbird_jax.models.spec import Params as Params
 
 
 class DecoderCache(NamedTuple):
-    """The decoder's keys and values so far."""
+    """What the decoder carries from token to token. `Progress` describes the last two."""
 
-    layers: list[KVCache]
+    layers: list[LayerCache]
     origin_BxKxL: Array
-    """For each beam, the beam that wrote each of its tokens."""
+    live_B: Array
 
     def follow(self, parent_rows: Array, position: Array) -> "DecoderCache":
         """The cache of beams that go on from these of the B * K rows, after `position`."""
+
+        def of_parents(x_BxK: Array) -> Array:
+            return jax.lax.collapse(x_BxK, 0, 2)[parent_rows].reshape(x_BxK.shape)
+
         own = self.origin_BxKxL
-        parents = jax.lax.collapse(own, 0, 2)[parent_rows].reshape(own.shape)
-        return DecoderCache(
-            self.layers, jnp.where(jnp.arange(own.shape[2]) <= position, parents, own)
-        )
+        origin_BxKxL = jnp.where(jnp.arange(own.shape[2]) <= position, of_parents(own), own)
+        layers = [LayerCache(x.past, jax.tree.map(of_parents, x.state_BxK)) for x in self.layers]
+        return DecoderCache(layers, origin_BxKxL, self.live_B)
+
+    def only(self, live_B: Array) -> "DecoderCache":
+        """The cache with which the next step works only on these documents."""
+        return self._replace(live_B=live_B)
+
+
+class PackedWeights(NamedTuple):
+    """The weights as a search reads them."""
+
+    encoder: Layer | None
+    """The encoder's layers, stacked. None stands for the model's own."""
+    decoder: list[Layer]
+    """Apart, since a scan would copy every layer's weights for every token."""
+    output_ExV: Packed
 
 
 # (token_BxK, position, cache) -> (logits_BxKxV, cache)
@@ -65,7 +82,7 @@ class ModelSpec(Spec):
 
     @functools.cached_property
     def decoder(self) -> StackSpec:
-        """The decoder's attention, which is always dense."""
+        """The decoder's attention. Over its own tokens it is always dense."""
         attention = dataclasses.replace(self.attention, graph="dense", graph_options={})
         if attention.softmax_decoder:
             attention = dataclasses.replace(attention, mixer="softmax", mixer_options={})
@@ -144,6 +161,7 @@ class Stack(nnx.Module):
         def apply(x: Array, inputs: tuple[Layer, Array]) -> tuple[Array, Trace]:
             layer, index = inputs
             layer = layer if self.gather is None else self.gather(layer)
+            layer = for_rows(layer, source_mask_BxS.ravel()) if memory_BxSxE is None else layer
             return layer(x, memory_BxSxE, source_mask_BxS, bias, index, dropout.fork(index))
 
         x_BxLxE, trace = jax.lax.scan(
@@ -266,37 +284,52 @@ class Transformer(nnx.Module):
             ("decoder", self.decoder.plug_in_losses(decoded, decoder_mask)),
         ):
             terms |= {f"{stack}/{k}": (x_B * target_mask.sum(1)).sum() for k, x_B in losses.items()}
+        for name, x_YxBxTxH in (decoded.cross_losses or {}).items():
+            terms[f"cross/selector/{name}"] = x_YxBxTxH.mean((0, 3)).sum(where=target_mask)
         return terms
 
+    def pack(self, int8: bool = False) -> PackedWeights:
+        """The weights for `start_decoding`, and in int8 for the encoder too."""
+        native = self.decoder.spec.is_native
+        stacked = pack_kernels(self.decoder.layers, int8, native)
+        return PackedWeights(
+            pack_kernels(self.encoder.layers, int8, native) if int8 else None,
+            [jax.tree.map(operator.itemgetter(i), stacked) for i in range(self.decoder.depth)],
+            Packed.of(self._output().T, int8, native),
+        )
+
     def start_decoding(
-        self, memory_BxSxE: Array, mask_BxS: Array, beams: int, length: int
+        self,
+        memory_BxSxE: Array,
+        mask_BxS: Array,
+        beams: int,
+        length: int,
+        weights: PackedWeights | None = None,
     ) -> tuple[Step, DecoderCache]:
         """A function that decodes one token of each beam, and its empty cache."""
-        # Unstacked here, once: a scan would copy every layer's weights for every token.
-        layers = [
-            jax.tree.map(operator.itemgetter(index), self.decoder.layers)
-            for index in range(self.decoder.depth)
-        ]
-        memories = [layer.cross.remember(memory_BxSxE, mask_BxS, beams) for layer in layers]
-        rows = len(mask_BxS) * beams
-        for layer in layers:
-            prepare_kernels(layer, rows)
-        bias, project = self.decoder.bias(), times_transposed(self._output(), rows)
+        _, layers, output_ExV = self.pack() if weights is None else weights
+        int8, bias, spec = output_ExV.scales_F is not None, self.decoder.bias(), self.decoder.spec
+        size = (len(mask_BxS), beams, self.shape.num_heads, self.shape.head_dim)
+        past = empty_cache(size, length, "float32" if spec.is_native else self.precision)
+        readers, caches = [], []
+        for index, layer in enumerate(for_rows(layers, mask_BxS.ravel())):
+            read, state = layer.cross.start(memory_BxSxE, mask_BxS, jnp.int32(index), beams, int8)
+            readers.append(read)
+            caches.append(LayerCache(past, state))
 
         def step(
             token_BxK: Array, position: Array, cache: DecoderCache
         ) -> tuple[Array, DecoderCache]:
+            progress, updated = Progress(position, cache.origin_BxKxL, cache.live_B), []
+            live_layers, output = for_rows((layers, output_ExV), cache.live_B.repeat(beams))
             x_BxKxE = self.decoder.embed(self.embedding[...][token_BxK], position[None])
-            updated = []
-            for layer, own, memory in zip(layers, cache.layers, memories, strict=True):
-                x_BxKxE, own = layer.step(x_BxKxE, own, cache.origin_BxKxL, memory, bias, position)
+            for layer, own, read in zip(live_layers, cache.layers, readers, strict=True):
+                x_BxKxE, own = layer.step(x_BxKxE, own, read, bias, progress)
                 updated.append(own)
-            logits = self._logits(self.decoder.finish(x_BxKxE), project)
-            return logits, DecoderCache(updated, cache.origin_BxKxL)
+            logits = self._logits(self.decoder.finish(x_BxKxE), output.times)
+            return logits, cache._replace(layers=updated)
 
-        size = (len(mask_BxS), beams, self.shape.num_heads, self.shape.head_dim)
-        empty = empty_cache(size, length, layers[0].attention.spec.mixer, self.precision)
-        return step, DecoderCache([empty] * len(layers), jnp.indices((*size[:2], length))[1])
+        return step, DecoderCache(caches, jnp.indices((*size[:2], length))[1], mask_BxS.any(1))
 
     def _output(self) -> Array:
         output_VxE = self.embedding if self.shape.tie_embeddings else self.output

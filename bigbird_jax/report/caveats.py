@@ -16,7 +16,6 @@ FEW_PAPERS, FEW_SEEDS = 100, 3
 TIMED_SETTINGS = {
     "decode.precision": "precisions",
     "model.precision": "precisions",
-    "decode.batch_size": "batch sizes",
 }
 
 
@@ -33,6 +32,8 @@ def of_timing(timing: Timing) -> Iterator[str]:
     if timing.flaw:
         runs = listed(run for arm in timing.arms for run in arm.runs)
         yield f"The times of {runs} say nothing of speed: {timing.flaw}."
+    if (count := timing.seconds[timing.baseline].shape[1]) < len(timing.baseline.first.papers):
+        yield f"The times are of {counted(count, 'paper')}, since the others went in batches."
     attending = [arm for arm in timing.arms if arm.paths]
     if each := _differing(attending, lambda arm: " and ".join(arm.paths)):
         yield f"The times are across attention back ends ({each})."

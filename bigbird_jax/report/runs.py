@@ -24,6 +24,7 @@ KEPT_PAPERS, KEPT_CURVES = "metrics.jsonl", "curves.json"
 TEXTS = ("reference", "prediction")
 DEFAULTS = flatten(RunConfig())
 RESULT_NUMBERS = (
+    "papers_per_second",
     *("train_seconds", "compile_seconds", "peak_memory_bytes", "peak_device_memory_bytes"),
     *("stolen_share", "hit_limit", "text_version"),
 )

@@ -51,7 +51,9 @@ class Timing:
     def __init__(self, arms: Sequence[Arm], baseline: Arm) -> None:
         self.arms, self.baseline = list(arms), baseline if baseline in arms else arms[0]
         self.hardware, self.flaw = _conditions(arms[0].first)
-        self.seconds = {arm: arm.scores("seconds").clip(TICK) for arm in arms}
+        # A run with batches times only its first papers alone.
+        self._timed_P = np.isfinite(np.vstack([arm.scores("seconds") for arm in arms])).all(0)
+        self.seconds = {arm: self.scores(arm, "seconds").clip(TICK) for arm in arms}
         self.medians = {arm: float(np.median(x)) for arm, x in self.seconds.items()}
         fixed = [arm for arm in arms if not arm.first.has_model]
         logs = Scores({arm: np.log(x) for arm, x in self.seconds.items()}, fixed)
@@ -63,6 +65,10 @@ class Timing:
             arm: {part: fit_growth(papers, keys, alpha) for part, keys in PARTS.items()}
             for arm, papers in trials.items()
         }
+
+    def scores(self, arm: Arm, key: str) -> np.ndarray:
+        """As `Arm.scores`, of the papers that every arm timed."""
+        return arm.scores(key)[:, self._timed_P]
 
     def moments(self, arm: Arm) -> dict[str, float | None]:
         """Of its seconds. Skew and excess kurtosis allow for the sample's size, and need four."""
@@ -81,7 +87,7 @@ def timings(arms: Sequence[Arm], baseline: Arm) -> list[Timing]:
     """The timed runs, parted by hardware and flaw. Sound times of the most attention arms lead."""
     groups: dict[tuple[str, str], list[Arm]] = {}
     for arm in arms:
-        timed = [run for run in arm.runs if all(x.get("seconds") is not None for x in run.papers)]
+        timed = [run for run in arm.runs if run.papers[0].get("seconds") is not None]
         for conditions, runs in grouped(timed, _conditions).items():
             groups.setdefault(conditions, []).append(dataclasses.replace(arm, runs=tuple(runs)))
     return sorted(

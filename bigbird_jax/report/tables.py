@@ -75,11 +75,12 @@ def redundancy_rows(sample: Sample) -> Iterator[Row]:
 def costs(timing: Timing) -> Iterator[Row]:
     """Where the time and the memory go."""
     for arm in timing.arms:
-        encoding = arm.mean("encode_seconds")
+        encoding = arm.mean("encode_seconds") and timing.scores(arm, "encode_seconds").mean()
         yield {
             "arm": arm.label,
             "encoding, s": encoding,
             "decoding, s": timing.seconds[arm].mean() - (encoding or 0),
+            "papers a second": arm.cost("papers_per_second"),
             "tokens read": arm.mean("input_tokens"),
             "tokens written": arm.mean("output_tokens"),
             "training, s": arm.cost("train_seconds"),

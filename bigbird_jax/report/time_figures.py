@@ -68,7 +68,7 @@ def against_length(timing: Timing, looks: Looks) -> Figure | None:
         return None
     figure, (plain, logarithmic) = panels(["plain", "logarithmic"], 3.6)
     for arm in arms:
-        x_P, y_P = arm.scores(f"article_{unit}")[0].clip(1), timing.seconds[arm].mean(0)
+        x_P, y_P = timing.scores(arm, f"article_{unit}")[0].clip(1), timing.seconds[arm].mean(0)
         dots: dict[str, Any] = looks[arm.label] | {"linestyle": ""}
         curves = loess(x_P, y_P), np.exp(loess(np.log(x_P), np.log(y_P)))
         for axes, curve in zip((plain, logarithmic), curves, strict=True):

@@ -75,3 +75,8 @@ def digest(path: Path) -> str:
     """A fingerprint of the file's bytes."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def cache_home() -> Path:
+    """The user's own folder for whatever can be made again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bigbird_jax"

@@ -1,6 +1,5 @@
 """Summarizing and scoring a sample of documents, in the same way for every system."""
 
-import functools
 import math
 import statistics
 from collections.abc import Sequence
@@ -12,15 +11,16 @@ from bigbird_jax.metrics import rouge
 from bigbird_jax.metrics.redundancy import against_article
 from bigbird_jax.runtime.monitor import Monitor
 from bigbird_jax.study.run_folder import RunFolder
-from bigbird_jax.systems.base import RunContext, System, summary_of
+from bigbird_jax.systems.base import Loss, RunContext, Summary, System, by_length
 from bigbird_jax.text import TEXT_VERSION
 
 # What a line of predictions.jsonl may hold besides the metrics.
 LINE_KEYS = (
     *("id", "reference", "references", "best_reference", "prediction", "process", "seconds"),
     *("loss", "loss_tokens", "article_words", "new_1grams", "new_2grams", "new_3grams"),
-    *("article_tokens", "input_tokens", "output_tokens", "encode_seconds"),
+    *("article_tokens", "input_tokens", "output_tokens", "encode_seconds", "seconds_in_batch"),
 )
+MOST_TIMED_ALONE = 8
 
 
 def predict(
@@ -33,21 +33,44 @@ def predict(
     hosts = context.hosts
     predictions = folder.recover_predictions() if hosts.leads else []
     done = hosts.gather(len(predictions))[0]
+    alone = len(documents) if system.batch_capacity == 1 else _timed_alone(len(documents))
+    size = system.articles_at_once
+    groups = [(documents[i : i + 1], True) for i in range(done, alone)]
+    groups += [
+        (documents[i : i + size], False) for i in range(max(done, alone), len(documents), size)
+    ]
     with context.monitor.bar("summarize", "paper", len(documents), done) as bar:
-        for prediction in hosts.map(functools.partial(_line, system, context), documents[done:]):
-            if hosts.leads:
-                folder.append_prediction(prediction)
-                predictions.append(prediction)
+        for lines in hosts.map(lambda group: _lines(system, *group), groups):
+            for line in lines if hosts.leads else ():
+                folder.append_prediction(line)
+                predictions.append(line)
                 bar.update()
     return predictions
 
 
-def _line(system: System, context: RunContext, document: Document) -> dict[str, Any]:
-    config = context.config
-    with context.clock.measure() as span:
-        given = system.first_stage(document)
-        summary = summary_of(system, given.article)
-    loss = system.loss(given)
+def _timed_alone(count: int) -> int:
+    """In a run with batches: how many papers go first and alone, to time a single summary."""
+    return min(MOST_TIMED_ALONE, -(-count // 8))
+
+
+def _lines(system: System, documents: Sequence[Document], is_alone: bool) -> list[dict[str, Any]]:
+    """The documents' lines, in order. They are summarized in batches of like length."""
+    lines = {}
+    for places in by_length([x.article for x in documents], system.batch_capacity):
+        with system.clock.measure() as span:
+            given = [system.first_stage(documents[place]) for place in places]
+            summaries = system.summarize_batch([x.article for x in given])
+        times = {"seconds": span.seconds if is_alone and not system.IS_OUTSIDE else None}
+        times |= {} if is_alone else {"seconds_in_batch": span.seconds / len(places)}
+        for place, ranked, summary in zip(places, given, summaries, strict=True):
+            lines[place] = _line(system, documents[place], summary, system.loss(ranked), times)
+    return [lines[place] for place in sorted(lines)]
+
+
+def _line(
+    system: System, document: Document, summary: Summary, loss: Loss | None, times: dict[str, Any]
+) -> dict[str, Any]:
+    config = system.config
     references = [document.summary, *document.other_summaries]
     best, scores = rouge.best_rouge(references, summary.text)
     return {
@@ -58,8 +81,8 @@ def _line(system: System, context: RunContext, document: Document) -> dict[str, 
         "hit_limit": hit_limit(config, summary.details.get("output_tokens", 0)),
         "upper_bound": is_upper_bound(config),
         "text_version": TEXT_VERSION,
-        "seconds": None if system.IS_OUTSIDE else span.seconds,
-        "process": context.hosts.rank,
+        **times,
+        "process": system.context.hosts.rank,
         **summary.details,
         **against_article(document.article, summary.text),
         "loss": None if loss is None else loss.nats / loss.tokens,
@@ -81,7 +104,10 @@ def aggregate(predictions: Sequence[dict[str, Any]]) -> dict[str, Any]:
         return [prediction[name] for prediction in predictions]
 
     loss = perplexity = None
-    seconds = column("seconds")
+    seconds, in_batch = (
+        [x[name] for x in predictions if x.get(name) is not None]
+        for name in ("seconds", "seconds_in_batch")
+    )
     if predictions[0]["loss"] is not None:
         loss = statistics.fmean(column("loss"), column("loss_tokens"))
         perplexity = math.exp(loss) if loss < 700 else None
@@ -91,7 +117,8 @@ def aggregate(predictions: Sequence[dict[str, Any]]) -> dict[str, Any]:
         "hit_limit": None if predictions[0]["hit_limit"] is None else sum(column("hit_limit")),
         "eval_loss": loss,
         "perplexity": perplexity,
-        "seconds_per_summary": None if None in seconds else statistics.fmean(seconds),
+        "seconds_per_summary": statistics.fmean(seconds) if seconds else None,
+        "papers_per_second": 1 / statistics.fmean(in_batch or seconds) if seconds else None,
         "metrics": rouge.LABELS,
     }
 

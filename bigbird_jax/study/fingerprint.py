@@ -48,7 +48,7 @@ def fingerprint(config: RunConfig) -> dict[str, str]:
     roots = ["bigbird_jax.study.evaluation", *plugins.users_own(config)]
     roots += [SYSTEMS[config.system]] if config.system in SYSTEMS else []
     if config.system not in SYSTEMS or reads(config, "attention.mixer"):
-        attention = config.attention.mixer, config.attention.graph
+        attention = config.attention.mixer, config.attention.graph, config.attention.cross_graph
         roots += [BUILT_IN[name] for name in attention if name in BUILT_IN]
     digests = _digests(roots)
     if "bigbird_jax/attention/backends/__init__.py" in digests:

@@ -27,6 +27,7 @@ COLUMNS = (
     *("upper_bound", "head_parameters", "stolen_share"),
     *("hit_limit", "text_version", "scored_in_training", "from_other_documents"),
     *("model_revision", "float32_products", "started_from", "outside"),
+    *("papers_per_second", "decode_precision"),
 )
 # All that a row may hold besides the metrics in `eval.metrics`.
 KEYS = (*COLUMNS, "metrics", "metric_code", "length_trial", "environment", "config", "inputs")
@@ -62,6 +63,7 @@ def _row(folder: RunFolder, code_of: Callable[[RunConfig], dict[str, str]]) -> d
         row["from_other_documents"] = "earlier_inputs" in request
         row["model_revision"] = request["inputs"].get("model revision")
         row["started_from"] = request["inputs"].get("started from")
+        row["decode_precision"] = run_config(request["config"]).decode.precision
         row["float32_products"] = row.get("environment", {}).get("float32_products")
     return {**row, "config": request and request["config"], "inputs": request and request["inputs"]}
 

@@ -18,19 +18,23 @@ from bigbird_jax.config.loading import run_config
 from bigbird_jax.config.systems import is_upper_bound, system_class
 from bigbird_jax.data.corpus import Corpus
 from bigbird_jax.metrics import rouge
-from bigbird_jax.runtime import steal
+from bigbird_jax.runtime import compile_cache, steal
 from bigbird_jax.runtime.errors import TrainingDiverged, UserError
 from bigbird_jax.runtime.hosts import ALONE, Hosts
 from bigbird_jax.runtime.monitor import Monitor
 from bigbird_jax.runtime.timing import Clock
-from bigbird_jax.study import compile_cache, environment, evaluation, processes
+from bigbird_jax.study import environment, evaluation, processes
 from bigbird_jax.study.run_folder import OUT_OF_MEMORY, RunFolder
 from bigbird_jax.systems.base import Fitted, RunContext
 from bigbird_jax.systems.starts import find_start
 from bigbird_jax.text import TEXT_VERSION
 from bigbird_jax.training.sharding import layout_for
 
-LOGGED = (*rouge.KINDS, "eval_loss", "train_seconds", "compile_seconds", "seconds_per_summary")
+LOGGED = (
+    *rouge.KINDS,
+    *("eval_loss", "train_seconds", "compile_seconds"),
+    *("seconds_per_summary", "papers_per_second"),
+)
 SAMPLES_SHOWN = 3
 
 
@@ -141,7 +145,9 @@ def serve(order: str) -> int:
     try:
         # JAX lets only one of several processes write, so the others would compile all the same.
         if config.compile_cache and hosts.count == 1:
-            compile_cache.enable(folder)
+            # Each run has its own, so that no arm's compile_seconds depends on the arms before it.
+            run = folder.path.relative_to(folder.workdir)
+            compile_cache.enable(folder.workdir / "cache" / "programs" / run)
         execute(folder, config, Corpus(Path(fields["corpus"])), hosts)
     except KeyboardInterrupt:
         status = processes.INTERRUPTED

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -122,6 +123,20 @@ class System(abc.ABC):
     def summarize(self, article: str) -> str | Summary:
         """The article's summary. This call and the first stage are what is timed."""
 
+    @property
+    def batch_capacity(self) -> int:
+        """The most articles that `summarize_batch` takes."""
+        return 1
+
+    @property
+    def articles_at_once(self) -> int:
+        """How many articles of a stream to gather and sort by length, before any is written out."""
+        return 4 * self.batch_capacity if self.batch_capacity > 1 else 1
+
+    def summarize_batch(self, articles: Sequence[str]) -> list[Summary]:
+        """A summary of each, where that is quicker together."""
+        return [summary_of(self, article) for article in articles]
+
     def loss(self, document: Document) -> Loss | None:
         """The reference's cross-entropy, or None if the system gives no probabilities."""
         return None
@@ -129,6 +144,12 @@ class System(abc.ABC):
     def time_at_lengths(self, article: str) -> list[dict[str, Any]]:
         """Timings of the article cut to several lengths, with the output's length fixed."""
         return []
+
+
+def by_length(articles: Sequence[str], size: int) -> list[list[int]]:
+    """The articles' places, in batches of `size` that are of like length, the longest first."""
+    places = sorted(range(len(articles)), key=lambda place: -len(articles[place]))
+    return [places[start : start + size] for start in range(0, len(places), size)]
 
 
 def summary_of(system: System, article: str) -> Summary:

@@ -85,8 +85,9 @@ class Dmca(GeneratingSystem):
         return self._keys_and_values(self.params, *reading.inputs)
 
     def start_decoding(
-        self, model: Any, encoded: list[KV], mask_BxS: Array, decode: DecodeConfig
+        self, weights: Params, encoded: list[KV], mask_BxS: Array, decode: DecodeConfig
     ) -> Any:
+        model = self.spec.bind(weights)
         return model.start_decoding(encoded, mask_BxS.sum(), decode.beams, decode.max_length)
 
     def summed_loss(self, params: Params, batch: Sequences) -> Array:

@@ -115,6 +115,8 @@ def _notes(run: StoredRun, spec: ModelSpec, family: str) -> list[str]:
         lacking += [f"the mixer {spec.attention.mixer}"]
     if spec.encoder.pattern is not None and not _has_their_graph(spec, family):
         lacking += [f"the sparse graph {spec.attention.graph}"]
+    if spec.decoder.cross_selector is not None:
+        lacking += [f"sparse cross-attention under {spec.attention.cross_graph}"]
     if lacking:
         notes += [
             f"transformers has no equivalent of {' or '.join(lacking)}. It will run these weights "

@@ -12,9 +12,11 @@ from bigbird_jax.config import DecodeConfig
 from bigbird_jax.data.documents import Document
 from bigbird_jax.decoding.constraints import Marks, for_article
 from bigbird_jax.decoding.search import search
-from bigbird_jax.models.spec import Params
 from bigbird_jax.systems.base import Loss, RunContext
 from bigbird_jax.systems.model import ModelSystem, Reading
+
+# The settings of a search that a subclass has to make good itself.
+SPEED = ("precision", "batch_size")
 
 
 class GeneratingSystem(ModelSystem):
@@ -22,7 +24,8 @@ class GeneratingSystem(ModelSystem):
 
     READS = (
         *ModelSystem.READS,
-        *("decode.", "data.max_target_length", "data.num_buckets", "data.prefix"),
+        *(f"decode.{x.name}" for x in dataclasses.fields(DecodeConfig) if x.name not in SPEED),
+        *("data.max_target_length", "data.num_buckets", "data.prefix"),
     )
 
     def __init__(self, context: RunContext) -> None:
@@ -30,33 +33,46 @@ class GeneratingSystem(ModelSystem):
         usual, count = self.config.decode, self.config.eval.timing_tokens
         fixed = dataclasses.replace(usual, min_length=count, max_length=count, pad_short=True)
         self._search, self._search_fixed = (
-            self.clock.compiled(functools.partial(self._best_tokens, x)) for x in (usual, fixed)
+            self.clock.compiled(functools.partial(self.best_tokens, x)) for x in (usual, fixed)
         )
 
     @abc.abstractmethod
     def start_decoding(
-        self, model: Any, encoded: Any, mask_BxS: Array, decode: DecodeConfig
+        self, weights: Any, encoded: Any, mask_BxS: Array, decode: DecodeConfig
     ) -> Any:
         """The function that takes one step, and its first cache, as `search` takes them."""
+
+    @property
+    def search_weights(self) -> Any:
+        """What `start_decoding` is given."""
+        return self.params
 
     def generate(self, reading: Reading, encoded: Any, fixed_length: bool = False) -> list[int]:
         """The summary's tokens, without the end token."""
         best = self._search_fixed if fixed_length else self._search
-        ids = jax.device_get(best(self.params, encoded, reading.inputs[1]))[0].tolist()
+        return self.until_end(best(self.search_weights, encoded, reading.inputs[1]))[0]
+
+    def until_end(self, tokens_BxT: Array) -> list[list[int]]:
+        """Each row's tokens before its end token."""
         end = self.card.tokenizer.end_id
-        return ids[: [*ids, end].index(end)]
+        return [ids[: [*ids, end].index(end)] for ids in jax.device_get(tokens_BxT).tolist()]
 
     def write(self, reading: Reading, encoded: Any, fixed_length: bool = False) -> tuple[str, int]:
         ids = self.generate(reading, encoded, fixed_length)
-        return self.card.tokenizer.decode(ids).strip(), len(ids)
+        return self.text(ids), len(ids)
+
+    def text(self, ids: list[int]) -> str:
+        """The summary that these tokens spell."""
+        return self.card.tokenizer.decode(ids).strip()
 
     def loss(self, document: Document) -> Loss:
         return self.objective(document)
 
-    def _best_tokens(
-        self, decode: DecodeConfig, params: Params, encoded: Any, mask_BxS: Array
+    def best_tokens(
+        self, decode: DecodeConfig, weights: Any, encoded: Any, mask_BxS: Array
     ) -> Array:
-        step, cache = self.start_decoding(self.spec.bind(params), encoded, mask_BxS, decode)
-        tokenizer = self.card.tokenizer
+        """[B, max_length]: the search, as a pure function. A row with no tokens costs nothing."""
+        step, cache = self.start_decoding(weights, encoded, mask_BxS, decode)
+        tokenizer, decode = self.card.tokenizer, for_article(decode, mask_BxS.sum(1))
         marks = Marks(tokenizer.start_id, tokenizer.end_id, self.card.first_token)
-        return search(step, cache, len(mask_BxS), marks, for_article(decode, mask_BxS.sum(1).min()))
+        return search(step, cache, len(mask_BxS), marks, decode, mask_BxS.any(1))

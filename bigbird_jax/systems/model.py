@@ -44,6 +44,13 @@ class Reading(NamedTuple):
     sentences: Sequence[str] = ()
     """Those that an extractive model chooses from."""
 
+    def summary(self, text: str, output_tokens: int, encode_seconds: float) -> Summary:
+        """Its summary, with the counts that go into predictions.jsonl."""
+        counts = {"article_tokens": self.article_tokens, "input_tokens": self.input_tokens}
+        return Summary(
+            text, counts | {"output_tokens": output_tokens, "encode_seconds": encode_seconds}
+        )
+
 
 class ModelSystem(System):
     """A subclass gives its `spec_for` and `batch`, and summarizes in three steps: `read`, `encode`
@@ -261,14 +268,7 @@ class ModelSystem(System):
         reading = self.read(article)
         with self.clock.measure() as encoding:
             encoded = jax.block_until_ready(self.encode(reading))
-        text, output_tokens = self.write(reading, encoded)
-        details = {
-            "article_tokens": reading.article_tokens,
-            "input_tokens": reading.input_tokens,
-            "output_tokens": output_tokens,
-            "encode_seconds": encoding.seconds,
-        }
-        return Summary(text, details)
+        return reading.summary(*self.write(reading, encoded), encoding.seconds)
 
     def rehearse(self) -> None:
         """Summarizes a text of the greatest length, so that a lack of memory shows early."""

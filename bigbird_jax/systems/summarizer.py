@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +15,9 @@ from bigbird_jax.models.pretrained import family_of, generation
 from bigbird_jax.runtime.errors import UserError, suggest
 from bigbird_jax.runtime.timing import Clock
 from bigbird_jax.systems import SYSTEM_OF_FAMILY
-from bigbird_jax.systems.base import RunContext, summary_of
+from bigbird_jax.systems.base import RunContext, by_length
 from bigbird_jax.systems.model import ModelSystem
-from bigbird_jax.systems.starts import Checkpoint, StoredRun, find_checkpoint
+from bigbird_jax.systems.starts import Checkpoint, Start, StoredRun, find_checkpoint
 from bigbird_jax.text.sentences import whole_sentences
 from bigbird_jax.text.spelling import MARK, MUCH_UNSPELLED
 
@@ -25,7 +26,12 @@ OPTIONS = {
     "beams": "decode.beams",
     "min_length": "decode.min_length",
     "max_length": "decode.max_length",
+    "precision": "decode.precision",
+    "batch_size": "decode.batch_size",
 }
+BATCH_SIZE = 8
+# What "all" stands for. A paper is padded to the least power of 2 that holds it, from 256 on.
+WHOLE_PAPERS = {"data.max_input_length": 2**20, "data.num_buckets": 13}
 
 
 class SummarizerWarning(UserWarning):
@@ -54,19 +60,31 @@ class Summarizer:
         model: A run's folder, a hub id, or a folder with a checkpoint in Hugging Face's format.
         attention: An arm, such as "bayes" or "bayes@attention.block_size=16". By default, the
             model's own attention.
-        **options: `max_input_length`, `beams`, `min_length` and `max_length`. By default, the run's
-            own, or the checkpoint's own settings for generation.
+        **options: `max_input_length` (a number, or "all"), `beams`, `min_length`, `max_length`,
+            `precision` ("float32" or "int8") and `batch_size` (8, in `summarize_many`). By
+            default, the run's own, or the checkpoint's own settings for generation.
     """
 
     def __init__(
-        self, model: str | os.PathLike[str], attention: str | None = None, **options: int | None
+        self,
+        model: str | os.PathLike[str],
+        attention: str | None = None,
+        **options: int | str | None,
     ) -> None:
-        changes = _changes(attention, options)
+        reads_all = options.get("max_input_length") == "all"
+        changes = _changes(
+            attention, options | {"max_input_length": None} if reads_all else options
+        )
         folder = Path(model).expanduser()
         if runs := sorted([*folder.glob("seed_*/run.json"), *folder.glob("*/seed_*/run.json")][:1]):
             raise UserError(f"{model} is not one run's folder. Name one, such as {runs[0].parent}.")
-        start, config = _open_run(folder) if (folder / "run.json").exists() else _open(str(model))
+        is_run = (folder / "run.json").exists()
+        if not is_run:
+            with_changes(RunConfig(), {k: x for k, x in changes.items() if "attention." in k})
+        start, config = _open_run(folder) if is_run else _open(str(model))
         self.config: RunConfig = _changed(config, changes)
+        if reads_all:
+            self.config = _for_whole_papers(self.config, start)
         seed, clock = getattr(start, "seed", 0), Clock(self.config.quick_compile)
         context = RunContext(self.config, seed, folder, clock, start=start)
         self.system = self.predictor = system_class(self.config)(context)
@@ -81,48 +99,91 @@ class Summarizer:
         A summary that `max_length` cuts ends with its last whole sentence, with a warning. Only
         a tf-idf first stage reads the title.
         """
-        if not isinstance(text, str) or not text.strip():
-            raise UserError("There is no text to summarize.")
-        system, clock = self.system, self.system.clock
-        compiling = clock.seconds["compile_seconds"]
-        with clock.measure() as span:
-            given = system.first_stage(Document("", text, "", title))
-            summary, details = summary_of(system, given.article)
-        result = Result(
-            summary,
-            span.seconds,
-            clock.seconds["compile_seconds"] - compiling,
-            details.get("encode_seconds", 0.0),
-            details.get("article_tokens", len(text.split())),
-            details.get("input_tokens", len(text.split())),
-            details.get("output_tokens", len(summary.split())),
-        )
+        return self._summarize([text], [title])[0]
+
+    def summarize_many(
+        self, texts: Iterable[str], titles: Iterable[str] | None = None
+    ) -> list[Result]:
+        """A `Result` for each text, in order, as from `summarize`.
+
+        Texts of like length go together, `batch_size` on each local device. A result's seconds are
+        an equal share of its batch's.
+        """
+        if isinstance(texts, str):
+            raise UserError("summarize_many takes a list of texts. For one text, call summarize.")
+        texts = list(texts)
+        titles = [""] * len(texts) if titles is None else list(titles)
+        if len(titles) != len(texts):
+            raise UserError(f"There are {len(texts)} texts, but {len(titles)} titles.")
+        return self._summarize(texts, titles)
+
+    def _summarize(self, texts: list[str], titles: list[str]) -> list[Result]:
+        names = [f"Text {place + 1}: " if texts[1:] else "" for place in range(len(texts))]
+        for name, text in zip(names, texts, strict=True):
+            if not isinstance(text, str) or not text.strip():
+                raise UserError(f"{name}There is no text to summarize.")
+        results = []
+        for name, (result, notes) in zip(names, self.results(texts, titles), strict=True):
+            results.append(result)
+            for note in notes:
+                warnings.warn(name + note, SummarizerWarning, stacklevel=3)
+        return results
+
+    def results(self, texts: list[str], titles: list[str]) -> list[tuple[Result, list[str]]]:
+        """Each text's result, and in place of its warnings, their messages."""
+        system, clock, found = self.system, self.system.clock, {}
+        for places in by_length(texts, system.batch_capacity):
+            compiled = clock.seconds["compile_seconds"]
+            with clock.measure() as span:
+                given = (system.first_stage(Document("", texts[i], "", titles[i])) for i in places)
+                summaries = system.summarize_batch([document.article for document in given])
+            compiled = clock.seconds["compile_seconds"] - compiled
+            for place, (summary, details) in zip(places, summaries, strict=True):
+                words = len(texts[place].split())
+                found[place] = Result(
+                    summary,
+                    span.seconds / len(places),
+                    compiled / len(places),
+                    details.get("encode_seconds", 0.0),
+                    details.get("article_tokens", words),
+                    details.get("input_tokens", words),
+                    details.get("output_tokens", len(summary.split())),
+                )
+        return [self._checked(text, found[place]) for place, text in enumerate(texts)]
+
+    def _checked(self, text: str, result: Result) -> tuple[Result, list[str]]:
+        """The result without any cut-off sentence, and what its reader should know."""
+        system, summary, notes = self.system, result.text, list[str]()
         if (cut := result.article_tokens - result.input_tokens) > 0:
             part = "first" if ranking_of(self.config) == "identity" else "best"
-            _warn(
+            notes.append(
                 f"Truncated to the {part} {result.input_tokens:,} of {result.article_tokens:,} "
                 f"tokens: {cut:,} ({cut / result.article_tokens:.0%}) were not read."
             )
-        share = system.card.tokenizer.unspelled_share(text) if system.HAS_MODEL else 0
+        share = (
+            system.card.tokenizer.unspelled_share(text) if isinstance(system, ModelSystem) else 0
+        )
         if share >= MUCH_UNSPELLED:
-            _warn(
+            notes.append(
                 f"The model's tokenizer cannot spell {share:.0%} of the text's characters, and "
                 f"read {MARK} in their place. Use a model that knows this script."
             )
         is_cut = hit_limit(self.config, result.output_tokens)
         if is_cut is not None and result.output_tokens > result.article_tokens:
-            _warn("The text is so short that its summary is longer, and may be partly invented.")
+            notes.append(
+                "The text is so short that its summary is longer, and may be partly invented."
+            )
         if is_cut:
             result = result._replace(text=whole_sentences(summary))
             ending = "Its unfinished last sentence was left out. " if result.text != summary else ""
-            _warn(
+            notes.append(
                 f"The summary was cut at the limit of {self.config.decode.max_length} tokens. "
                 f"{ending}Raise the maximum length for more."
             )
-        return result
+        return result, notes
 
 
-def _changes(attention: str | None, options: dict[str, int | None]) -> dict[str, Any]:
+def _changes(attention: str | None, options: dict[str, int | str | None]) -> dict[str, Any]:
     """What the arguments ask for, by config field, and checked before anything is loaded."""
     changes: dict[str, Any] = {}
     if attention is not None:
@@ -148,11 +209,29 @@ def _changed(config: RunConfig, changes: dict[str, Any]) -> RunConfig:
     for name in changes:
         if not reads(config, name):
             raise UserError(f"This model, of the system {config.system}, has no use for {name}.")
+    if reads(config, "decode.batch_size") and config.decode.batch_size == 1:
+        changes = {"decode.batch_size": BATCH_SIZE} | changes
     if "decode.min_length" not in changes:
         longest = changes.get("decode.max_length", config.decode.max_length)
         shortest = min(config.decode.min_length, longest)
         changes = {"decode.min_length": shortest, "decode.pad_short": False} | changes
     return with_changes(config, changes)
+
+
+def _for_whole_papers(config: RunConfig, start: Start) -> RunConfig:
+    """The config that reads as much of any paper as the model has positions for."""
+    if not reads(config, "data.num_buckets"):
+        raise UserError(f"For the system {config.system}, give the input length as a number.")
+    whole, shape = fields.changed(config, WHOLE_PAPERS), start.card.shape
+    usual, longest = (system_class(config).spec_for(shape, x, 0).shapes for x in (config, whole))
+    if usual == longest:
+        return whole
+    limit = max(config.data.max_input_length, shape.max_positions * (shape.positions == "learned"))
+    _warn(
+        f"The model has learned positions for only {limit:,} tokens, and reads no more. Give a "
+        "number as the input length to read further."
+    )
+    return fields.replace(config, "data.max_input_length", limit)
 
 
 def _open_run(folder: Path) -> tuple[StoredRun, RunConfig]:

@@ -17,10 +17,11 @@ from bigbird_jax.data.tokens import Example
 from bigbird_jax.models import conversion, pretrained
 from bigbird_jax.models.layers import NO_DROPOUT
 from bigbird_jax.models.spec import Params, cross_entropy
-from bigbird_jax.models.transformer import ModelSpec, Transformer
+from bigbird_jax.models.transformer import ModelSpec, PackedWeights
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.runtime.plugins import describe_error
-from bigbird_jax.systems.base import Fitted, RunContext
+from bigbird_jax.systems.base import Fitted, RunContext, Summary
+from bigbird_jax.systems.batches import Batches
 from bigbird_jax.systems.generating import GeneratingSystem
 from bigbird_jax.systems.graph_image import graph_image
 from bigbird_jax.systems.model import SAMPLE_TEXT, Reading
@@ -28,11 +29,13 @@ from bigbird_jax.systems.model import SAMPLE_TEXT, Reading
 # A conversion runs the model under full attention, and T5 was pretrained at this length.
 CALIBRATION_LENGTH = 512
 
+SearchWeights = tuple[Params, PackedWeights]
+
 
 class EncoderDecoder(GeneratingSystem):
     """T5, BART, Pegasus, or a Transformer from scratch."""
 
-    READS = (*GeneratingSystem.READS, "attention.")
+    READS = (*GeneratingSystem.READS, "attention.", "decode.")
     DEFAULT_INIT = RunConfig().model.init
 
     spec: ModelSpec
@@ -42,8 +45,12 @@ class EncoderDecoder(GeneratingSystem):
         # The encoder is a program of its own, which summaries and losses share.
         self._encode = self.clock.compiled(self._memory_and_picks)
         self._loss_given_memory = self.clock.compiled(self._decoder_loss)
+        self._pack = self.clock.compiled(self._packed)
+        self._encode_packed = self.clock.compiled(self.memory)
+        self.batches = Batches(self)
         self._measure_picks = self.clock.compiled(self._picked_mass)
         self._last_encoded: tuple[bytes, Array] | None = None
+        self._search_weights: SearchWeights | None = None
 
     @staticmethod
     def spec_for(shape: Architecture, config: RunConfig, seed: int) -> ModelSpec:
@@ -70,14 +77,22 @@ class EncoderDecoder(GeneratingSystem):
         except UserError:
             raise
         except Exception as error:
-            names = f"the mixer {config.attention.mixer} and the graph {config.attention.graph}"
+            attention = config.attention
+            names = f"the mixer {attention.mixer} and the graph {attention.graph}"
+            if attention.cross_graph != "dense":
+                names += f", with {attention.cross_graph} in cross-attention,"
             raise UserError(f"Attention with {names} fails. {describe_error(error)}.") from error
 
     def fit(self, corpus: Corpus) -> Fitted:
         fitted = super().fit(corpus)
         documents = corpus.splits["train"] or corpus.splits[self.config.eval.split]
         self._draw_graph(self.first_stage(max(documents[:32], key=lambda x: len(x.article))))
+        jax.block_until_ready(self.search_weights)
         return fitted._replace(attention_path=self.attention_path())
+
+    def load(self) -> None:
+        super().load()
+        jax.block_until_ready(self.search_weights)
 
     def attention_path(self) -> str:
         """The back end that computes the encoder's attention on this device."""
@@ -102,7 +117,14 @@ class EncoderDecoder(GeneratingSystem):
         return notes
 
     def use(self, params: Params) -> None:
-        self.params, self._last_encoded = params, None
+        self.params, self._last_encoded, self._search_weights = params, None, None
+
+    @property
+    def search_weights(self) -> SearchWeights:
+        """They are packed at their first use, which `fit` and `load` get over with."""
+        if self._search_weights is None:
+            self._search_weights = self.params, self._pack(self.params)
+        return self._search_weights
 
     def calibration(self, documents: Sequence[Document]) -> Batch | None:
         if not conversion.stacks_to_convert(self._spec_of_start(), self.spec):
@@ -141,14 +163,38 @@ class EncoderDecoder(GeneratingSystem):
 
     def encode(self, reading: Reading) -> Array:
         """The memory, [1, S, E]."""
+        if self.search_weights[1].encoder is not None:
+            return self._encode_packed(self.search_weights, *reading.inputs)
         memory, _ = self._encode(self.params, *reading.inputs)
         self._last_encoded = reading.inputs[0].tobytes(), memory
         return memory
 
     def start_decoding(
-        self, model: Transformer, encoded: Array, mask_BxS: Array, decode: DecodeConfig
+        self, weights: SearchWeights, encoded: Array, mask_BxS: Array, decode: DecodeConfig
     ) -> Any:
-        return model.start_decoding(encoded, mask_BxS, decode.beams, decode.max_length)
+        model = self.spec.bind(weights[0])
+        return model.start_decoding(encoded, mask_BxS, decode.beams, decode.max_length, weights[1])
+
+    def memory(self, weights: SearchWeights, source_BxS: Array, mask_BxS: Array) -> Array:
+        """[B, S, E]: the encoder in the search's precision, as a pure function."""
+        model, layers = self.spec.bind(weights[0]), weights[1].encoder
+        if layers is not None:
+            model.encoder.layers = layers
+        return model.encode(source_BxS, mask_BxS)[0]
+
+    @property
+    def batch_capacity(self) -> int:
+        return self.batches.capacity
+
+    def summarize_batch(self, articles: Sequence[str]) -> list[Summary]:
+        if len(articles) == 1:
+            return [self.summarize(articles[0])]
+        readings = [self.read(article) for article in articles]
+        summaries, encode_seconds = self.batches.generate(readings)
+        return [
+            reading.summary(self.text(ids), len(ids), encode_seconds / len(articles))
+            for reading, ids in zip(readings, summaries, strict=True)
+        ]
 
     def score(self, batch: Batch) -> Array:
         """A paper that has just been summarized is not encoded again."""
@@ -175,6 +221,9 @@ class EncoderDecoder(GeneratingSystem):
         pattern = self.spec.encoder.pattern
         image = graph_image(pattern, reading.input_tokens, picks_YxBxHxNxM[:, 0, 0])
         self.context.monitor.image(self.config.train.steps, "block_graph", image)
+
+    def _packed(self, params: Params) -> PackedWeights:
+        return self.spec.bind(params).pack(int8=self.config.decode.precision == "int8")
 
     def _memory_and_picks(self, params: Params, source: Array, mask: Array) -> tuple[Array, Array]:
         memory, trace = self.spec.bind(params).encode(source, mask)

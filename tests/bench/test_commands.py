@@ -107,7 +107,7 @@ def test_the_model_agrees_with_its_peers(tiny_t5, capsys):
     sizes = "--length 48 --summary-length 6 --block-size 4 --repeats 1 --only greedy train"
     results = results_of(f"model --model {tiny_t5} {sizes}", capsys)
     assert not missing(results)
-    assert [x["value"] > 0 for x in results["ratios"]] == [True] * 7
+    assert [x["value"] > 0 for x in results["ratios"]] == [True] * 10
 
 
 @pytest.mark.peers

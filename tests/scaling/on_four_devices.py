@@ -11,6 +11,7 @@ import orbax.checkpoint as ocp
 import pytest
 from etils import epath
 
+from bigbird_jax import Summarizer
 from bigbird_jax.attention import attend
 from bigbird_jax.config import RunConfig, TrainConfig
 from bigbird_jax.config.schema import BertSumConfig, DmcaConfig, ParallelConfig, XLNetConfig
@@ -25,6 +26,7 @@ from bigbird_jax.training.step import initial_state, train_step
 from tests.attention.cases import PATTERN, inputs, make_bias
 from tests.models.cases import SIX_ARMS, make_batch, make_spec, random_params
 from tests.rivals import cases as rivals
+from tests.study.cases import records
 
 CONFIG = TrainConfig(steps=4, batch_size=4, learning_rate=1e-2)
 # Only what runs along the source has a size that 11 divides: 11 blocks of 4 tokens.
@@ -202,3 +204,12 @@ def test_attention_in_a_users_shard_map_sums_a_shared_biass_gradient(mixer):
     sharded = jax.shard_map(plain, mesh=mesh, in_specs=(split, split, spec()), out_specs=split)
     for got, wanted in zip(gradients(sharded), gradients(plain), strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+def test_a_batch_is_spread_over_the_devices_and_changes_no_summary(model):
+    summarizer = Summarizer(model, batch_size=2, max_input_length=64)
+    texts = [row["article"][: 30 + 2 * i] for i, row in enumerate(records(7))]
+    assert summarizer.system.batch_capacity == 8
+    together = summarizer.system.summarize_batch(texts)
+    assert [x.text for x in together] == [summarizer.system.summarize(x).text for x in texts]
+    assert len({x.text for x in together}) > 1

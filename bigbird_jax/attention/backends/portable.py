@@ -162,7 +162,9 @@ class Portable:
 
     def random_blocks(self, key: Array, open_NxN: Array, count: int) -> Array:
         """Each row's `count` open blocks of highest uniform draw."""
-        draws_NxN = graph.per_cell(jax.random.uniform, key, len(open_NxN))
+        draws_NxN = graph.per_cell(
+            jax.random.uniform, key, len(open_NxN), jnp.indices(open_NxN.shape)[1]
+        )
         return self.best_blocks(draws_NxN, open_NxN, count)
 
 

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
 
@@ -20,6 +20,18 @@ class BlockSelector(PlugIn, abc.ABC):
     @abc.abstractmethod
     def __call__(self, head: Head) -> Array:
         """Integer picks of shape [blocks, num_extra], as from `head.best(scores)`."""
+
+    def first_state(self, head: Head) -> Any:
+        """In cross-attention: any arrays that each beam carries from token to token."""
+        return None
+
+    def step(self, head: Head, state: Any) -> tuple[Array, Any]:
+        """In cross-attention: one token's picks, and the state."""
+        return self(head), state
+
+    def observe(self, state: Any, blocks_M: Array, log_weight_M: Array) -> Any:
+        """The state, given the log-sum-exp of each block that the token read. -1 is no block."""
+        return state
 
 
 class Selection(NamedTuple):

@@ -25,7 +25,7 @@ from bigbird_jax.attention.head import Head
 from bigbird_jax.attention.mixers import block_mixer
 from bigbird_jax.attention.mixers.priors import SMALLEST_SHARE
 from bigbird_jax.attention.partial import Partial, Weight
-from bigbird_jax.attention.selectors import gp
+from bigbird_jax.attention.selectors import gp, tracking
 from bigbird_jax.attention.selectors.base import AttendingSelector, Selection
 from bigbird_jax.attention.selectors.surrogate import Belief, Features, Observed, believe
 
@@ -46,17 +46,37 @@ class BayesSelector(AttendingSelector):
     weight_variance: float = 0.03
     shortlist: int = 24
     """A row picks among its best blocks under the prior: this many, beyond `num_extra`."""
+    fade: float = 0.9
+    """In cross-attention: how much of the prior's error in a block is left a token later."""
+    drift_variance: float = 0.1
+    """In cross-attention: the variance of what each token adds to that error."""
 
     def __post_init__(self) -> None:
         if self.acquisition not in ACQUISITIONS:
             raise ValueError(f"acquisition must be in {ACQUISITIONS}, not {self.acquisition!r}.")
-        for name in ("rounds", "column_variance", "noise_variance", "weight_variance", "shortlist"):
+        if not 0 <= self.fade < 1:
+            raise ValueError(f"fade must be from 0 to below 1, not {self.fade}.")
+        variances = "column_variance", "noise_variance", "weight_variance", "drift_variance"
+        for name in ("rounds", "shortlist", *variances):
             if not getattr(self, name) > 0:
                 raise ValueError(f"{name} must be positive, not {getattr(self, name)}.")
 
     def attend_and_pick(self, head: Head) -> Selection:
         found = search(self, head)
         return Selection(found.picks_NxM, found.attended)
+
+    def first_state(self, head: Head) -> tracking.Errors:
+        return tracking.Errors.unknown(len(head.mask), self.fade, self.drift_variance)
+
+    def step(self, head: Head, state: tracking.Errors) -> tuple[Array, tracking.Errors]:
+        state = state.a_token_later(head.expected_weight()[0], self.fade, self.drift_variance)
+        # Exploring does not pay here: what it learns fades before it can be used.
+        return head.best(state.prior_N + state.mean_N), state
+
+    def observe(
+        self, state: tracking.Errors, blocks_M: Array, log_weight_M: Array
+    ) -> tracking.Errors:
+        return state.given(blocks_M, log_weight_M, self.noise_variance)
 
     def acquire(
         self,

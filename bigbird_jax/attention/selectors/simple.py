@@ -44,10 +44,7 @@ def quest(head: Head) -> Array:
 
 def prior(head: Head) -> Array:
     """The Bayesian selector's prior, with no GP."""
-    block_N = jnp.arange(len(head.mask))
-    fixed = head.backend.observe(head, block_N, head.graph.fixed_NxM).weight
-    expected = block_mixer(head.mixer).prior(head, fixed)
-    return head.best(expected.at(block_N, head.everything(block_N))[0])
+    return head.best(head.expected_weight())
 
 
 def oracle(head: Head) -> Array:

@@ -41,8 +41,7 @@ class Native(Portable):
 
     def supports(self, call: Call) -> bool:
         suits = call.precision in ("float32", "bfloat16", "float16")
-        suits &= call.bias in (NoBias, RelativeBias) and jax.default_backend() == "cpu"
-        return suits and library.instruction_set() is not None
+        return suits and call.bias in (NoBias, RelativeBias) and library.is_usable()
 
     def output(self, problem: Problem, blocks: BlockList | None, known: Partial | None) -> Array:
         return self.run(problem, blocks, known, mergeable=False)

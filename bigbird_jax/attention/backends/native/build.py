@@ -30,7 +30,7 @@ def instruction_sets() -> dict[str, tuple[str, ...]]:
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return {"baseline": ()}
     avx2 = ("-mavx2", "-mfma")
-    return {"avx512": (*avx2, "-mavx512f"), "avx2": avx2, "baseline": ()}
+    return {"avx512": (*avx2, "-mavx512f", "-mavx512bw"), "avx2": avx2, "baseline": ()}
 
 
 def kernel_sources() -> list[Path]:

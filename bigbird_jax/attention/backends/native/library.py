@@ -18,6 +18,7 @@ from jax.custom_batching import custom_vmap
 from bigbird_jax.attention.backends.native import build
 from bigbird_jax.attention.derivatives import vary_alike
 from bigbird_jax.runtime.errors import UserError, suggest
+from bigbird_jax.runtime.files import cache_home
 
 # Names the build to use in place of the fastest, or is "none" for the portable path.
 VARIABLE = "BIGBIRD_JAX_KERNELS"
@@ -50,6 +51,11 @@ def instruction_set() -> str | None:
     return asked or names[0]
 
 
+def is_usable() -> bool:
+    """Whether the default device is a CPU, and there is a build for it."""
+    return jax.default_backend() == "cpu" and instruction_set() is not None
+
+
 def runnable() -> list[str]:
     """The builds that this processor can run, fastest first."""
     can_run = _load("baseline").bigbird_can_run
@@ -59,8 +65,7 @@ def runnable() -> list[str]:
 
 def cache_folder() -> Path:
     """Where the kernels are compiled if the installed ones are missing or out of date."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = cache / "bigbird_jax" / f"jaxlib-{jaxlib.__version__}"
+    folder = cache_home() / f"jaxlib-{jaxlib.__version__}"
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 

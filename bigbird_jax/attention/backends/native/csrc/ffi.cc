@@ -56,7 +56,7 @@ extern "C" bool bigbird_can_run(const char* name) {
 #if defined(__x86_64__)
   bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (instructions == "avx2") return avx2;
-  if (instructions == "avx512") return avx2 && __builtin_cpu_supports("avx512f");
+  if (instructions == "avx512") return avx2 && __builtin_cpu_supports("avx512bw");
 #endif
   return instructions == "baseline";
 }

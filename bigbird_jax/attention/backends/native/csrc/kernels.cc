@@ -20,6 +20,9 @@ Kernel find_kernel(std::string_view name) {
       {"logit_moments", logit_moments},
       {"random_blocks", random_blocks},
       {"best_blocks", best_blocks},
+      {"packed_product", packed_product},
+      {"attend_memory", attend_memory},
+      {"attend_earlier", attend_earlier},
   };
   for (const auto& [known, kernel] : kKernels) {
     if (known == name) return kernel;

@@ -49,4 +49,20 @@ Plan random_blocks(const Call& call);
 // With no `Problem`: (nothing [0], scores [N, C], which are open [N, C]) -> picks [N, M].
 Plan best_blocks(const Call& call);
 
+// The rest serve decoding, and take no `Problem`. K counts beams. A packed matrix is two inputs:
+// its panels, and their scales or nothing. What is not wanted or not live is 0, and costs nothing.
+
+// (which rows are wanted [R] or nothing, x [R, E], a packed [E, F]) -> x times it [R, F].
+Plan packed_product(const Call& call);
+
+// (which documents are live [B], scaled q [B, K, H, D], packed keys [B, H, N, D, T], packed values
+// [B, H, N, T, D], mask [B, N, T], the blocks to read [B, K, H, M], with M = 0 for all)
+// -> output [B, K, H, D], and each listed block's log-sum-exp [B, K, H, M].
+Plan attend_memory(const Call& call);
+
+// (which documents are live [B], position [], scaled q, k and v [B, K, H, D], the beam that wrote
+// each token [B, K, L], bias [H, L], earlier keys and values [B * H, L * K, D])
+// -> those two with k and v added, which must be updated in place, and output [B, K, H, D].
+Plan attend_earlier(const Call& call);
+
 }  // namespace bigbird

@@ -154,8 +154,10 @@ Plan best_blocks(const Call& call) {
   Index columns = call.inputs[1].shape[1];
   return for_each_row(call, columns, [=](Index row, int32_t* picks, Index count) {
     Index first = row * columns;
-    if (columns <= kShortRow)
+    // Where few are picked, most blocks are turned away at a glance.
+    if (columns <= std::min(kShortRow, 64 + 8 * count)) {
       return pick_by_rank(scores + first, open + first, columns, picks, count);
+    }
     Leaders leaders(picks, count);
     for (Index start = 0; start < columns; start += kLanes) {
       if (!leaders.admits_any(load_up_to(scores + first + start, columns - start))) continue;

@@ -1,6 +1,7 @@
 // The widest vector that this build's instruction set has, and the few functions needed of it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <limits>
@@ -71,6 +72,15 @@ inline float sum_lanes(Vec x) {
   std::memcpy(parts, &x, sizeof x);
   for (Four part : parts) sum += part;
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+inline float max_lanes(Vec x) {
+  using Four = float __attribute__((vector_size(16)));
+  Four parts[kLanes / 4];
+  std::memcpy(parts, &x, sizeof x);
+  Four top = parts[0];
+  for (Four part : parts) top = part > top ? part : top;
+  return std::max(std::max(top[0], top[2]), std::max(top[1], top[3]));
 }
 
 // Of two rows of scratch, whose last vectors are filled out with 0.

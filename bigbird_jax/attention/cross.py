@@ -1,0 +1,201 @@
+"""Sparse cross-attention: each token of a summary reads a few of the encoder's blocks.
+
+It reads the global blocks, and those that a selector picks for it. R counts a document's queries:
+a summary's tokens in training, and beams in a search.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bigbird_jax.attention.backends.native import NativeSoftmax
+from bigbird_jax.attention.backends.portable import PORTABLE, Portable
+from bigbird_jax.attention.bias import NoBias
+from bigbird_jax.attention.derivatives import vary_alike
+from bigbird_jax.attention.graph import BlockPattern, build_graph, valid_picks
+from bigbird_jax.attention.head import Head
+from bigbird_jax.attention.hoisting import hoisted
+from bigbird_jax.attention.memory import Memory, PackedMemory, Read, is_in, of_blocks
+from bigbird_jax.attention.partial import EMPTY
+from bigbird_jax.attention.plugin import WithParams, for_head, losses_of
+from bigbird_jax.attention.selectors import BlockSelector
+from bigbird_jax.attention.sparse import checked_picks, head_keys
+
+# A block's log-sum-exp is expected this many deviations of its logits above their mean.
+DEVIATIONS = 2.0
+
+# (scaled q_BxKxHxD, position, the selector's states, live_B) -> (y_BxKxHxD, the states)
+CrossStep = Callable[[Array, Array, Any, Array], tuple[Array, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenHead(Head):
+    """What a selector receives in cross-attention. It has one row, and `q` is [1, 1, D].
+
+    A token has no place in the paper. Where a selector scores by place, it counts as row 0.
+    """
+
+    ranker: Portable = PORTABLE
+
+    @property
+    def backend(self) -> Portable:
+        return self.ranker
+
+    def mean(self, x_NxTxD: Array) -> Array:
+        return x_NxTxD[:, 0] if x_NxTxD.shape[:2] == (1, 1) else super().mean(x_NxTxD)
+
+    def pooled_bias(self) -> Array:
+        return jnp.zeros((1, len(self.mask)))
+
+    def best(self, score_NxN: Array) -> Array:
+        return super().best(jnp.atleast_2d(score_NxN)[:1])
+
+    def expected_weight(self) -> Array:
+        """From each block's mean key, and the variance of each of its channels."""
+        q_1xD, k_NxD = self.q[0], self.mean(self.k)
+        variance_NxD = self.mean((self.k - k_NxD[:, None]) ** 2)
+        log_count_N = jnp.log(jnp.maximum(self.mask.sum(1), 1))
+        return q_1xD @ k_NxD.T + DEVIATIONS * jnp.sqrt(q_1xD**2 @ variance_NxD.T) + log_count_N
+
+    def true_mass(self) -> Array:
+        logits_NxS = jnp.where(self.mask, self.k @ self.q[0, 0], EMPTY)
+        return jax.nn.softmax(jax.nn.logsumexp(logits_NxS, 1))[None]
+
+
+@dataclasses.dataclass(frozen=True)
+class SparseCross:
+    """One layer's sparse cross-attention over a batch of documents. Queries come scaled."""
+
+    memory: Memory
+    pattern: BlockPattern
+    """Its window is unused."""
+    selector: WithParams
+    remainder: bool
+    """Whether each unread block stands in as its mean key and value."""
+    key: Array
+    layer: Array
+    native: bool
+
+    def attend(self, q_BxTxHxD: Array) -> Array:
+        """[B, T, H, D]: all of a summary's tokens, picking just as a search would."""
+        logits_BxTxHxNxS = self.memory.logits(q_BxTxHxD)
+        # No gradient flows through the picks.
+        memory, params, q, logits = jax.lax.stop_gradient(
+            (self.memory, self.selector.params, q_BxTxHxD, logits_BxTxHxNxS)
+        )
+        fixed = dataclasses.replace(
+            self, memory=memory, selector=self.selector._replace(params=params)
+        )
+        blocks_BxTxHxM = fixed._pick_for_all(q, logits)
+        read = self.memory.attend(logits_BxTxHxNxS, blocks_BxTxHxM)
+        return self._output(q_BxTxHxD, blocks_BxTxHxM, read)
+
+    def losses(self, q_BxTxHxD: Array) -> dict[str, Array]:
+        """[B, T, H] by name: the selector's losses."""
+        position_T = jnp.arange(q_BxTxHxD.shape[1])
+        return self._over_queries(lambda *x: losses_of(*x[:2]), q_BxTxHxD, position_T, None)
+
+    def start(self, packed: PackedMemory, beams: int) -> tuple[CrossStep, Any]:
+        """A function that attends for one token of each beam, and the selector's first states."""
+        batch, num_heads, _, _, head_dim = self.memory.k_BxHxNxSxD.shape
+        q_BxKxHxD, position = jnp.zeros((batch, beams, num_heads, head_dim)), jnp.int32(0)
+        states = self._over_queries(_first_state, q_BxKxHxD, position.repeat(beams), None)
+
+        def step(
+            q_BxKxHxD: Array, position: Array, states: Any, live_B: Array
+        ) -> tuple[Array, Any]:
+            blocks, states = self._over_queries(_pick, q_BxKxHxD, position.repeat(beams), states)
+            read = packed.attend(q_BxKxHxD, blocks, live_B)
+            states = self._observed(states, blocks, read.log_weight_BxRxHxM)
+            return self._output(q_BxKxHxD, blocks, read), states
+
+        return hoisted(step, q_BxKxHxD, position, states, jnp.ones(batch, bool)), states
+
+    def _pick_for_all(self, q_BxTxHxD: Array, logits_BxTxHxNxS: Array) -> Array:
+        """[B, T, H, M]. A selector with a state goes token by token."""
+        position_T = jnp.arange(q_BxTxHxD.shape[1])
+        states = self._over_queries(_first_state, q_BxTxHxD[:, :1], position_T[:1], None)
+        if not jax.tree.leaves(states):
+            return self._over_queries(_pick, q_BxTxHxD, position_T, None)[0]
+
+        def step(states: Any, token: tuple[Array, Array, Array]) -> tuple[Any, Array]:
+            q_BxHxD, position, log_weight_BxHxN = token
+            blocks, states = self._over_queries(_pick, q_BxHxD[:, None], position[None], states)
+            log_weight = of_blocks(log_weight_BxHxN[:, None], blocks)
+            return self._observed(states, blocks, log_weight), blocks[:, 0]
+
+        log_weight_BxTxHxN = jax.nn.logsumexp(logits_BxTxHxNxS, 4)
+        tokens = q_BxTxHxD.swapaxes(0, 1), position_T, log_weight_BxTxHxN.swapaxes(0, 1)
+        each = hoisted(step, states, jax.tree.map(lambda x: x[0], tokens))
+        # Inside shard_map, a loop's state must vary over the devices from the start.
+        states = vary_alike(states, [q_BxTxHxD])
+        return jax.lax.scan(each, states, tokens)[1].swapaxes(0, 1)
+
+    def _over_queries(
+        self, function: Callable[..., Any], q_BxRxHxD: Array, position_R: Array, states: Any
+    ) -> Any:
+        """[B, R, H, ...]: function(selector, head, state) for each query of each head."""
+        num_heads, ranker = q_BxRxHxD.shape[2], NativeSoftmax() if self.native else PORTABLE
+
+        def of_query(memory: Memory, index: Array, q_D: Array, position: Array, state: Any) -> Any:
+            graph = build_graph(self.pattern, memory.mask_BxNxS.any(1))
+            open_1xN = (graph.real_N & ~graph.is_global_N)[None]
+            head = TokenHead(
+                q_D[None, None],
+                *memory,
+                NoBias(),
+                pattern=self.pattern,
+                graph=graph._replace(fixed_NxM=graph.global_M[None], open_NxN=open_1xN),
+                layer=self.layer,
+                index=index,
+                key=jax.random.fold_in(head_keys(self.key, self.layer, num_heads)[index], position),
+                ranker=ranker,
+            )
+            return function(for_head(*self.selector, index), head, state)
+
+        over_heads = jax.vmap(of_query, (Memory(0, 0, None), 0, 0, None, 0))  # type: ignore[arg-type]
+        over_rows = jax.vmap(over_heads, (None, None, 0, 0, 0))
+        over_documents = jax.vmap(over_rows, (0, None, 0, None, 0))
+        return over_documents(self.memory, jnp.arange(num_heads), q_BxRxHxD, position_R, states)
+
+    def _observed(self, states: Any, blocks_BxRxHxM: Array, log_weight_BxRxHxM: Array) -> Any:
+        def of_head(index: Array, *arguments: Any) -> Any:
+            return for_head(*self.selector, index).observe(*arguments)
+
+        if not jax.tree.leaves(states):
+            return states
+        over_heads = functools.partial(jax.vmap(of_head), jnp.arange(blocks_BxRxHxM.shape[2]))
+        return jax.vmap(jax.vmap(over_heads))(states, blocks_BxRxHxM, log_weight_BxRxHxM)
+
+    def _output(self, q_BxRxHxD: Array, blocks_BxRxHxM: Array, read: Read) -> Array:
+        """What was read, merged with the remainder if there is one."""
+        if not self.remainder:
+            return read.y_BxRxHxD
+        count_Bx1xN = self.memory.mask_BxNxS.sum(2)[:, None]
+        divisor = jnp.maximum(count_Bx1xN, 1)
+        k_BxHxNxD, v_BxHxNxD = (x.sum(3) / divisor[..., None] for x in self.memory[:2])
+        logits = jnp.einsum("brhd,bhnd->brhn", q_BxRxHxD, k_BxHxNxD) + jnp.log(divisor)[:, None]
+        left_out = (count_Bx1xN[:, None] > 0) & ~is_in(blocks_BxRxHxM, count_Bx1xN.shape[2])
+        of_read = jax.nn.logsumexp(read.log_weight_BxRxHxM, 3, keepdims=True)
+        shares = jax.nn.softmax(jnp.concatenate([of_read, jnp.where(left_out, logits, EMPTY)], 3))
+        rest = jnp.einsum("brhn,bhnd->brhd", shares[..., 1:], v_BxHxNxD)
+        return shares[..., :1] * read.y_BxRxHxD + rest
+
+
+def _first_state(selector: Any, head: TokenHead, _: None) -> Any:
+    return selector.first_state(head) if isinstance(selector, BlockSelector) else None
+
+
+def _pick(selector: Any, head: TokenHead, state: Any) -> tuple[Array, Any]:
+    """[M]: the global blocks and the picks; and the selector's state."""
+    if isinstance(selector, BlockSelector):
+        picks, state = selector.step(head, state)
+    else:
+        picks = selector(head)
+    picks_1xM = valid_picks(checked_picks(selector, picks, head)[:1], head.graph.open_NxN)
+    return jnp.concatenate([head.graph.global_M, picks_1xM[0]]), state

@@ -1,0 +1,86 @@
+"""Several papers at a time, spread over a process's devices, which then read the weights once."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from bigbird_jax.systems.model import Reading
+
+if TYPE_CHECKING:
+    from bigbird_jax.systems.transformer import EncoderDecoder
+
+ROWS, EVERYWHERE = PartitionSpec("papers"), PartitionSpec()
+
+
+class Batches:
+    """Each device encodes and searches its own rows, and waits for no other until the end."""
+
+    def __init__(self, system: "EncoderDecoder") -> None:
+        self._system, self._decode = system, system.config.decode
+        self._copies: tuple[Any, Any] = None, None
+
+    @property
+    def capacity(self) -> int:
+        """The papers in a full batch. With `decode.batch_size` 1, one device takes one paper."""
+        return self._decode.batch_size * self._mesh.size if self._decode.batch_size > 1 else 1
+
+    def generate(self, readings: Sequence[Reading]) -> tuple[list[list[int]], float]:
+        """The summary's tokens for each of at most `capacity` papers; and the encoder's seconds."""
+        system = self._system
+        # Papers are dealt to the devices in turn. The rows left over are empty, and cost little.
+        turns, devices = np.divmod(np.arange(len(readings)), self._mesh.size)
+        rows = devices * self._decode.batch_size + turns
+        size = self.capacity, max(reading.inputs[0].shape[1] for reading in readings)
+        source_BxS, mask_BxS = np.zeros(size, np.int32), np.zeros(size, bool)
+        for row, reading in zip(rows, readings, strict=True):
+            (ids_S,), (mask_S,) = reading.inputs
+            source_BxS[row, : len(ids_S)], mask_BxS[row, : len(ids_S)] = ids_S, mask_S
+
+        inputs = jax.device_put((source_BxS, mask_BxS), NamedSharding(self._mesh, ROWS))
+        with system.clock.measure() as encoding:
+            memory_BxSxE = jax.block_until_ready(self._encode(self._weights(), *inputs))
+        summaries = system.until_end(self._search(self._weights(), memory_BxSxE, inputs[1]))
+        return [summaries[row] for row in rows], encoding.seconds
+
+    @functools.cached_property
+    def _mesh(self) -> Mesh:
+        devices = jax.local_devices()[: self._system.config.parallel.devices or None]
+        return Mesh(np.array(devices), ROWS[0])
+
+    @functools.cached_property
+    def _encode(self) -> Callable[..., Array]:
+        def encode(weights: Any, source_BxS: Array, mask_BxS: Array) -> Array:
+            def of_paper(source_S: Array, mask_S: Array) -> Array:
+                return self._system.memory(weights, source_S[None], mask_S[None])[0]
+
+            def unless_empty(paper: tuple[Array, Array]) -> Array:
+                nothing = jnp.zeros((len(paper[0]), self._system.card.shape.width), jnp.float32)
+                return jax.lax.cond(paper[1].any(), of_paper, lambda *_: nothing, *paper)
+
+            # One paper keeps a CPU busy, and several would overflow its cache.
+            if jax.default_backend() == "cpu":
+                return jax.lax.map(unless_empty, (source_BxS, mask_BxS))
+            return jax.vmap(of_paper)(source_BxS, mask_BxS)
+
+        return self._on_each_device(encode)
+
+    @functools.cached_property
+    def _search(self) -> Callable[..., Array]:
+        return self._on_each_device(functools.partial(self._system.best_tokens, self._decode))
+
+    def _on_each_device(self, function: Callable[..., Array]) -> Callable[..., Array]:
+        specs = {"in_specs": (EVERYWHERE, ROWS, ROWS), "out_specs": ROWS}
+        mapped = jax.shard_map(function, mesh=self._mesh, check_vma=False, **specs)  # type: ignore[call-overload]
+        return self._system.clock.compiled(mapped)
+
+    def _weights(self) -> Any:
+        """The system's present weights, with a copy on each device."""
+        if self._copies[0] is not (own := self._system.search_weights):
+            self._copies = own, jax.device_put(own, NamedSharding(self._mesh, EVERYWHERE))
+        return self._copies[1]
