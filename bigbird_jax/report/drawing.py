@@ -78,7 +78,9 @@ def legend(figure: Figure, arms: Iterable[object], looks: Looks, **style: Any) -
         ["arm"] * len(labels),
         loc="upper left",
         bbox_to_anchor=(-0.5 / width, -0.45 / height),
-        ncols=max(1, int((width + 0.5) / (0.42 + 0.062 * max(map(len, labels))))),
+        ncols=max(
+            1 if len(labels) < 8 else 2, int((width + 0.5) / (0.42 + 0.062 * max(map(len, labels))))
+        ),
     )
     # Set afterwards, since a legend drops a label that begins with an underscore.
     for text, label in zip(key.get_texts(), labels, strict=True):

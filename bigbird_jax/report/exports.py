@@ -29,7 +29,7 @@ PAPER_COLUMNS = (
 )
 # Beyond ASCII, pdflatex can set these with no further package: accents, Greek, and some signs.
 NOT_IN_PLAIN_LATEX = re.compile(
-    r"[^ -~\xc0-\xcf\xd1-\xdd\xdf-\xef\xf1-\xfd\u03b1-\u03be\u03c0-\u03c9±\u2013—≤≥]"
+    r"[^ -~\xc0-\xcf\xd1-\xdd\xdf-\xef\xf1-\xfd\u03b1-\u03be\u03c0-\u03c9±\u2013—“”≤≥]"
 )
 # LaTeX would take these as a command's argument, or join them into a dash or a quotation mark.
 IN_BRACES = re.compile(r"([\[\]*`]|-(?=-))")
@@ -74,7 +74,7 @@ def latex(rows: Sequence[Row], note: str) -> str:
         r"\begin{table}",
         r"\centering",
         rf"\caption{{{escaped(note)}}}",
-        r"\smallskip",
+        r"\smallskip\setlength{\tabcolsep}{4pt}",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         *(first, r"\toprule", header, r"\midrule", *body, r"\bottomrule", last + "}"),
         r"\end{table}",

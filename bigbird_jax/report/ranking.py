@@ -76,7 +76,7 @@ def ranked_table(sample: Sample) -> tuple[list[Row], str]:
         notes += [f"Differences are paired by paper{seeds} and are corrected for {planned}."]
     findings = " ".join(str(row["finding"]) for row in rows)
     if "in these runs" in findings:
-        notes += ['A finding "in these runs" might not hold for other seeds.']
+        notes += ["A finding “in these runs” might not hold for other seeds."]
     if EXPLORATORY in findings:
         notes += [f"Those marked {EXPLORATORY} are exploratory, and not corrected."]
     if sample.other_losses:

@@ -20,7 +20,8 @@ def quality_against_time(sample: Sample, timing: Timing | None, looks: Looks) ->
     widths = [x for x in (4 if arms != untimed else 0, min(0.6 * len(untimed), 2)) if x]
     figure, row = panels([""] * len(widths), 4.4 / len(widths), width_ratios=widths, wspace=0.08)
     timed, aside, points = row[0], row[-1], {}
-    timed.set(xlabel="median seconds for a summary", ylabel=metric.label)
+    quality = metric.label if metric.better > 0 else f"{metric.label} (lower is better)"
+    timed.set(xlabel="median seconds for a summary", ylabel=quality)
     if aside is not timed:
         aside.sharey(timed)
         aside.tick_params(labelleft=False, left=False)
