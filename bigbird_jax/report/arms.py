@@ -10,7 +10,7 @@ import numpy as np
 from bigbird_jax.config import RunConfig, fields
 from bigbird_jax.report.runs import Run
 from bigbird_jax.report.wording import one_line
-from bigbird_jax.study.reuse import text_version
+from bigbird_jax.runtime.records import text_version
 
 T = TypeVar("T")
 # The fingerprints that repeats share. Their starting weights may be those of different seeds.

@@ -8,7 +8,7 @@ from bigbird_jax.report.sample import FACTORS, Sample, factor_contrasts
 from bigbird_jax.report.speed import Timing
 from bigbird_jax.report.study import Study
 from bigbird_jax.report.wording import counted, listed, one_line
-from bigbird_jax.study.reuse import text_version
+from bigbird_jax.runtime.records import text_version
 
 T = TypeVar("T")
 FEW_PAPERS, FEW_SEEDS = 100, 3

@@ -40,6 +40,11 @@ def saved_step(run: Path) -> int | None:
     return max((int(name) for name in names if name.isdigit()), default=None)
 
 
+def text_version(record: dict[str, Any]) -> int:
+    """The version of the text handling that wrote a run.json, a result.json or a prediction."""
+    return int(record.get("text_version") or 1)
+
+
 def write_record(path: Path, contents: dict[str, Any]) -> None:
     """Replaces a record such as run.json."""
     files.write_json(path, {"format_version": FORMAT_VERSION, **contents})

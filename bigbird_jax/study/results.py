@@ -13,9 +13,9 @@ from bigbird_jax.config import RunConfig, StudyConfig
 from bigbird_jax.config.loading import run_config
 from bigbird_jax.metrics import rouge
 from bigbird_jax.runtime import files
-from bigbird_jax.runtime.records import FORMAT_VERSION
+from bigbird_jax.runtime.records import FORMAT_VERSION, text_version
 from bigbird_jax.study.fingerprint import fingerprint
-from bigbird_jax.study.reuse import is_from_other_code, text_version
+from bigbird_jax.study.reuse import is_from_other_code
 from bigbird_jax.study.run_folder import RunFolder, stored_runs
 
 COLUMNS = (

@@ -12,6 +12,7 @@ from bigbird_jax.config.loading import run_config
 from bigbird_jax.config.systems import Traits, has_model, stored_traits, traits
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.runtime.plugins import folder_of
+from bigbird_jax.runtime.records import text_version
 from bigbird_jax.study import recovery
 from bigbird_jax.study.fingerprint import fingerprint
 from bigbird_jax.study.run_folder import ALL_WORK, RunFolder, stored_runs
@@ -78,11 +79,6 @@ def _shared_inputs(config: RunConfig, shared: RunConfig, inputs: dict[str, Any])
     keys = {x.fingerprint for _, x in settings}
     keys -= {x.fingerprint for name, x in settings if own.get(name) != common.get(name)}
     return {key: digest for key, digest in inputs.items() if key in keys}
-
-
-def text_version(record: dict[str, Any]) -> int:
-    """The version of the text handling that wrote a run.json, a result.json or a prediction."""
-    return int(record.get("text_version") or 1)
 
 
 def reread_notes(run: Run) -> list[str]:
