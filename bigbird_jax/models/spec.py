@@ -51,9 +51,9 @@ class Spec(abc.ABC):
         """The terms that training adds up, each summed over targets. "loss" is the model's own."""
         return {"loss": model.loss(batch, smoothing, dropout, remat)}
 
-    def token_counts(self, batch: Any) -> Array:
-        """[B]: the tokens that the model reads of each document."""
-        return batch.source_mask_BxS.sum(1)
+    def token_count(self, batch: Any) -> Array:
+        """The tokens that the model reads. A row with no targets is padding, and has none."""
+        return batch.source_mask_BxS.sum(where=batch.target_mask_BxT.any(1, keepdims=True))
 
     def bind_shards(self, shards: Params, whole: Gather) -> Any:
         """The model on one device's shards of the weights."""

@@ -103,8 +103,9 @@ class ModelSpec(Spec):
     ) -> dict[str, Array]:
         return model.losses(batch, smoothing, dropout, remat)
 
-    def token_counts(self, batch: Batch) -> Array:
-        return batch.source_mask_BxS.sum(1) + batch.target_mask_BxT.sum(1)
+    def token_count(self, batch: Batch) -> Array:
+        # The summaries count as they do in the loss's divisor, which is never 0.
+        return jnp.maximum(batch.target_mask_BxT.sum(), 1) + super().token_count(batch)
 
     def bind_shards(self, shards: Params, whole: Gather) -> "Transformer":
         """Each layer's weights are gathered only when its turn comes."""

@@ -81,7 +81,7 @@ def train_step(
         **losses,
         "gradient_norm": optax.tree.norm(grads),
         "learning_rate": learning_rate(config, state.step),
-        "tokens": spec.token_counts(batch).sum(where=batch.target_mask_BxT.any(1)),
+        "tokens": spec.token_count(batch),
     }
     params: Any = optax.apply_updates(state.params, updates)
     if is_scaled:
