@@ -45,7 +45,7 @@ class Monitor:
             initial=done,
             mininterval=0.1 if sys.stderr.isatty() else 20,
             dynamic_ncols=True,
-            disable=self._folder is None,
+            disable=self._folder is None or total == 0,
         )
 
     def trace(self) -> contextlib.AbstractContextManager[Any]:

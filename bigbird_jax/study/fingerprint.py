@@ -73,9 +73,13 @@ def _back_ends(used: dict[str, str]) -> dict[str, str]:
     unused = tuple(x for x in MIXERS if f"{BUILT_IN[x].replace('.', '/')}.py" not in used)
     for path in sorted(folder.rglob("*")):
         if path.suffix in (".cc", ".cu", ".h") and not path.name.startswith(unused):
-            code = CPP_COMMENT.sub(r" \1", path.read_bytes().decode())
-            digests[str(path.relative_to(PACKAGE.parent))] = _digest(" ".join(code.split()))
+            digests[str(path.relative_to(PACKAGE.parent))] = _cpp_digest(path.read_bytes())
     return digests
+
+
+@functools.cache
+def _cpp_digest(content: bytes) -> str:
+    return _digest(" ".join(CPP_COMMENT.sub(r" \1", content.decode(errors="replace")).split()))
 
 
 def _digests(roots: Iterable[str]) -> dict[str, str]:
@@ -83,8 +87,10 @@ def _digests(roots: Iterable[str]) -> dict[str, str]:
     waiting = {root.replace(":", ".") for root in roots}
     own = {name.partition(".")[0] for name in waiting}
     digests, seen = dict[str, str](), set[str]()
-    while waiting := waiting - seen:
-        seen.add(name := waiting.pop())
+    while waiting:
+        if (name := waiting.pop()) in seen:
+            continue
+        seen.add(name)
         if name.partition(".")[0] == "bigbird_jax":
             waiting |= _visit_library(name, digests)
             continue
@@ -93,7 +99,7 @@ def _digests(roots: Iterable[str]) -> dict[str, str]:
             digests[module] = source.digest
             # A user's code may also call a built-in by its name.
             named = (BUILT_IN[x] for x in source.strings & BUILT_IN.keys())
-            waiting = waiting.union(named, *source.imports.values())
+            waiting.update(named, *source.imports.values())
     return digests
 
 
@@ -110,8 +116,8 @@ def _visit_library(name: str, digests: dict[str, str]) -> set[str]:
     needs = set() if source.is_listing and wanted else set().union(*source.imports.values())
     if module.startswith(BACKENDS):
         # A back end imports the mixers that it has kernels for, whichever of them a run has.
-        return {x for x in needs if not x.startswith("bigbird_jax.attention.mixers")}
-    return needs
+        needs = {x for x in needs if not x.startswith("bigbird_jax.attention.mixers")}
+    return {x for x in needs if x.startswith("bigbird_jax")}
 
 
 @functools.cache

@@ -12,6 +12,12 @@ from tests.study.cases import contents_of, predictions_of, rows_of, untimed
 WORK = Path("work")
 FLAGS = "--config.arms=bigbird,lead", "--config.eval.metrics=repetition"
 HARMS = ("truncate", "empty", "remove", "overwrite")
+# To save time, files whose mending is independent are damaged together.
+ROUNDS = (
+    "results.* tensorboard/lead/*/* lead/*/run.json bigbird/*/model.json",
+    "cache/*.sqlite lead/*/run.copy.json lead/*/result.json bigbird/*/tokenizer.json",
+    "lead/*/hardware.json lead/*/predictions.jsonl bigbird/*/run.json",
+)
 
 
 def damage(path, harm, rng):
@@ -44,21 +50,14 @@ def wanted(grid, monkeypatch):
 def test_each_kind_of_file_is_rebuilt_and_no_weights_are_touched(grid, wanted, harm):
     rng, model = random.Random(harm), WORK / "bigbird/seed_0"
     weights, card = contents_of(model / "checkpoints"), (model / "tokenizer.json").read_bytes()
-    for pattern in (
-        *("results.*", "cache/*.sqlite", "tensorboard/lead/*/*"),
-        *(f"lead/*/{name}.json" for name in ("run", "run.copy", "result", "hardware")),
-        *(
-            "lead/*/predictions.jsonl",
-            *(f"bigbird/*/{x}.json" for x in ("run", "model", "tokenizer")),
-        ),
-    ):
-        paths = sorted(WORK.glob(pattern))
-        assert paths, pattern
+    for patterns in ROUNDS:
+        paths = [path for pattern in patterns.split() for path in sorted(WORK.glob(pattern))]
+        assert all(any(WORK.glob(pattern)) for pattern in patterns.split())
         for path in paths:
             damage(path, harm, rng)
         grid(*FLAGS)
-        assert (outcome(), "bigbird" in grid.made) == (wanted, False), pattern
-        assert all(path.exists() for path in paths if path.suffix in (".sqlite", ".jsonl")), pattern
+        assert (outcome(), "bigbird" in grid.made) == (wanted, False), patterns
+        assert all(path.exists() for path in paths if path.suffix in (".sqlite", ".jsonl"))
     assert contents_of(model / "checkpoints") == weights
     assert (model / "tokenizer.json").read_bytes() == card
 

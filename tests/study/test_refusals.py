@@ -77,7 +77,9 @@ def assert_refused(result, message):
     ],
 )
 def test_a_mistaken_flag_is_refused(command, argument, message):
-    assert_refused(command(argument, "--config.train.log_every=1"), message)
+    assert_refused(
+        command("--config.arms=bigbird", argument, "--config.train.log_every=1"), message
+    )
 
 
 @pytest.mark.parametrize(
@@ -97,7 +99,7 @@ def test_a_mistaken_config_file_is_refused(command, tmp_path, line, message):
 
 def test_a_missing_split_is_refused(command, tmp_path):
     (write_corpus(tmp_path / "other") / "test.jsonl").unlink()
-    assert_refused(command("--config.data.source=other"), "no test documents")
+    assert_refused(command("--config.data.source=other", "--config.arms=lead"), "no test documents")
 
 
 def test_an_unreachable_model_is_refused(command, monkeypatch):
