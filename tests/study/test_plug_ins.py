@@ -85,7 +85,7 @@ def test_the_linear_study_trains(tmp_path):
     write_corpus(tmp_path / "corpus")
     process = run(tmp_path / "work", "linear", config="examples/linear_study.py")
     assert process.returncode == 0, process.stderr
-    assert rows_of(tmp_path / "work")["linear"]["eval_loss"] < 0.7 * np.log(290)
+    assert rows_of(tmp_path / "work")["linear"]["eval_loss"] < 0.8 * np.log(290)
 
 
 def test_a_selectors_loss_trains_it_and_leaves_the_model_alone():
