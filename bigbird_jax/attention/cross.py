@@ -17,10 +17,10 @@ from bigbird_jax.attention.backends.native import NativeSoftmax
 from bigbird_jax.attention.backends.portable import PORTABLE, Portable
 from bigbird_jax.attention.bias import NoBias
 from bigbird_jax.attention.derivatives import vary_alike
-from bigbird_jax.attention.graph import BlockPattern, build_graph, valid_picks
+from bigbird_jax.attention.graph import BlockPattern, build_graph, listed, valid_picks
 from bigbird_jax.attention.head import Head
 from bigbird_jax.attention.hoisting import hoisted
-from bigbird_jax.attention.memory import Memory, PackedMemory, Read, is_in, of_blocks
+from bigbird_jax.attention.memory import Memory, PackedMemory, Read, of_blocks
 from bigbird_jax.attention.partial import EMPTY
 from bigbird_jax.attention.plugin import WithParams, for_head, losses_of
 from bigbird_jax.attention.selectors import BlockSelector
@@ -104,7 +104,7 @@ class SparseCross:
         """A function that attends for one token of each beam, and the selector's first states."""
         batch, num_heads, _, _, head_dim = self.memory.k_BxHxNxSxD.shape
         q_BxKxHxD, position = jnp.zeros((batch, beams, num_heads, head_dim)), jnp.int32(0)
-        states = self._over_queries(_first_state, q_BxKxHxD, position.repeat(beams), None)
+        states = self._first_states(beams)
 
         def step(
             q_BxKxHxD: Array, position: Array, states: Any, live_B: Array
@@ -116,10 +116,16 @@ class SparseCross:
 
         return hoisted(step, q_BxKxHxD, position, states, jnp.ones(batch, bool)), states
 
+    def _first_states(self, rows: int) -> Any:
+        """[B, R, H, ...]. There is no token yet, so the query is 0."""
+        batch, num_heads, _, _, head_dim = self.memory.k_BxHxNxSxD.shape
+        q_BxRxHxD = jnp.zeros((batch, rows, num_heads, head_dim))
+        return self._over_queries(_first_state, q_BxRxHxD, jnp.zeros(rows, jnp.int32), None)
+
     def _pick_for_all(self, q_BxTxHxD: Array, logits_BxTxHxNxS: Array) -> Array:
         """[B, T, H, M]. A selector with a state goes token by token."""
         position_T = jnp.arange(q_BxTxHxD.shape[1])
-        states = self._over_queries(_first_state, q_BxTxHxD[:, :1], position_T[:1], None)
+        states = self._first_states(1)
         if not jax.tree.leaves(states):
             return self._over_queries(_pick, q_BxTxHxD, position_T, None)[0]
 
@@ -180,7 +186,7 @@ class SparseCross:
         divisor = jnp.maximum(count_Bx1xN, 1)
         k_BxHxNxD, v_BxHxNxD = (x.sum(3) / divisor[..., None] for x in self.memory[:2])
         logits = jnp.einsum("brhd,bhnd->brhn", q_BxRxHxD, k_BxHxNxD) + jnp.log(divisor)[:, None]
-        left_out = (count_Bx1xN[:, None] > 0) & ~is_in(blocks_BxRxHxM, count_Bx1xN.shape[2])
+        left_out = (count_Bx1xN[:, None] > 0) & ~listed(blocks_BxRxHxM, count_Bx1xN.shape[2])
         of_read = jax.nn.logsumexp(read.log_weight_BxRxHxM, 3, keepdims=True)
         shares = jax.nn.softmax(jnp.concatenate([of_read, jnp.where(left_out, logits, EMPTY)], 3))
         rest = jnp.einsum("brhn,bhnd->brhd", shares[..., 1:], v_BxHxNxD)

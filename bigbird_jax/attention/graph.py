@@ -85,8 +85,8 @@ def build_graph(pattern: BlockPattern, real_N: Array, causal: bool = False) -> G
 
 
 def listed(blocks_NxM: Array, num_blocks: int) -> Array:
-    """[N, N]: whether row i lists block j."""
-    return (blocks_NxM[:, :, None] == jnp.arange(num_blocks)).any(1)
+    """[..., N]: whether each row lists block j."""
+    return (blocks_NxM[..., None] == jnp.arange(num_blocks)).any(-2)
 
 
 def per_cell(

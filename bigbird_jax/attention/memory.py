@@ -11,6 +11,7 @@ from jax import Array
 
 from bigbird_jax.attention.backends.native import library
 from bigbird_jax.attention.backends.native.operands import floats
+from bigbird_jax.attention.graph import listed
 from bigbird_jax.attention.packed import VECTOR, Packed, pad_to_multiple
 from bigbird_jax.attention.partial import EMPTY, stable_exp
 
@@ -50,7 +51,7 @@ class Memory(NamedTuple):
 
     def attend(self, logits_BxRxHxNxS: Array, blocks_BxRxHxM: Array) -> Read:
         """The plain way, for training: it has every logit, and hides the unlisted blocks."""
-        is_listed = is_in(blocks_BxRxHxM, self.mask_BxNxS.shape[1])
+        is_listed = listed(blocks_BxRxHxM, self.mask_BxNxS.shape[1])
         visible = is_listed[..., None] & self.mask_BxNxS[:, None, None]
         weights = _softmax(jax.lax.collapse(logits_BxRxHxNxS, 3), jax.lax.collapse(visible, 3))
         y = jnp.einsum("brhl,bhld->brhd", weights, jax.lax.collapse(self.v_BxHxNxSxD, 2, 4))
@@ -95,11 +96,6 @@ class PackedMemory(NamedTuple):
             return jax.vmap(of_query)(q_RxD, slots_RxM)
 
         return jax.vmap(jax.vmap(of_head, (1, 1, 0, 0, None), 1))(q_BxRxHxD, slots, k, v, mask)
-
-
-def is_in(blocks_M: Array, num_blocks: int) -> Array:
-    """[..., N]: whether each block is in the list."""
-    return (blocks_M[..., None] == jnp.arange(num_blocks)).any(-2)
 
 
 def of_blocks(log_weight_N: Array, blocks_M: Array) -> Array:

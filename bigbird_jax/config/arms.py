@@ -95,7 +95,8 @@ def parse_arm(arm: str) -> tuple[str, dict[str, str]]:
 
 def with_changes(config: RunConfig, changes: dict[str, Any]) -> RunConfig:
     """The config with other values under dotted names, checked as a whole."""
-    config = plugins.with_checked_options(fields.changed(config, changes), required=changes)
+    config = plugins.without_options_set_by(fields.changed(config, changes), changes)
+    config = plugins.with_checked_options(config, required=changes)
     check_together(config)
     return system_class(config).complete(config)
 

@@ -75,6 +75,19 @@ def has_option(config: RunConfig, path: str) -> bool:
     return path.rpartition(".")[2] in option_settings(config, path)
 
 
+def without_options_set_by(config: RunConfig, paths: Collection[str]) -> RunConfig:
+    """The config less the options that these fields stand for, so that an arm's field wins.
+
+    `attention.rounds`, for one, is another name for the option `rounds` of bayes.
+    """
+    named = {fields.find(RunConfig, path).option_of for path in paths}
+    for field in ("mixer", "graph"):
+        name, options = (getattr(config.attention, x) for x in (field, f"{field}_options"))
+        kept = {option: x for option, x in options.items() if (name, option) not in named}
+        config = fields.replace(config, f"attention.{field}_options", kept)
+    return config
+
+
 def with_checked_options(config: RunConfig, required: Collection[str]) -> RunConfig:
     """The config with each option in its plug-in's own type.
 

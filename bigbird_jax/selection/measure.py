@@ -11,7 +11,6 @@ import numpy as np
 import scipy.stats
 from jax import Array
 
-from bigbird_jax.attention import BayesSelector
 from bigbird_jax.attention.api import find_selector
 from bigbird_jax.attention.graph import listed
 from bigbird_jax.attention.selectors.bayes import share_out
@@ -75,7 +74,9 @@ class Measurer:
     ) -> None:
         self._probe, self._selectors, self._divergence = probe, selectors, divergence
         pattern = block_pattern(base)
-        self.pattern, self.bayes = pattern, BayesSelector(base.rounds, base.acquisition)
+        options = base.graph_options if base.graph == "bayes" else {}
+        with_gp = dataclasses.replace(base, graph="bayes", graph_options=options)
+        self.pattern, self.bayes = pattern, plugins.configured(with_gp, "graph")
         self.truth = jax.jit(lambda *where: truth(self.bayes, probe.head(pattern, *where)))
         self._sums = jax.jit(self._layer_sums)
         self._is_warm = False

@@ -86,7 +86,7 @@ class Probe:
         """The selector's parameters: the model's own if they fit it, or else fresh ones."""
         spec = self._under(self.spec, attention)
         shapes = {name: x.shape for name, x in spec.shapes.items() if name not in self.params}
-        own = {name: x for name, x in self._own_params.items() if name not in self.params}
+        own = {name: x for name, x in self._own_params.items() if name in shapes}
         if attention.graph == self._own_graph and jax.tree.map(jnp.shape, own) == shapes:
             return own
         return jax.jit(lambda: {k: x for k, x in spec.init().items() if k in shapes})()
@@ -94,6 +94,7 @@ class Probe:
     @staticmethod
     @functools.cache
     def _under(spec: ModelSpec, attention: AttentionConfig) -> ModelSpec:
+        attention = dataclasses.replace(attention, cross_graph="dense", cross_graph_options={})
         return dataclasses.replace(spec, attention=attention, precision="float32")
 
     @staticmethod

@@ -34,7 +34,7 @@ def predict(
     predictions = folder.recover_predictions() if hosts.leads else []
     done = hosts.gather(len(predictions))[0]
     alone = len(documents) if system.batch_capacity == 1 else _timed_alone(len(documents))
-    size = system.articles_at_once
+    size = min(system.articles_at_once, math.ceil((len(documents) - alone) / hosts.count) or 1)
     groups = [(documents[i : i + 1], True) for i in range(done, alone)]
     groups += [
         (documents[i : i + size], False) for i in range(max(done, alone), len(documents), size)

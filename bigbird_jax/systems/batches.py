@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,14 @@ if TYPE_CHECKING:
 ROWS, EVERYWHERE = PartitionSpec("papers"), PartitionSpec()
 
 
+class Generated(NamedTuple):
+    """Each paper's summary as tokens, and its memory; and the encoder's time for all of them."""
+
+    summaries: list[list[int]]
+    memories: list[Array]
+    encode_seconds: float
+
+
 class Batches:
     """Each device encodes and searches its own rows, and waits for no other until the end."""
 
@@ -30,13 +38,14 @@ class Batches:
         """The papers in a full batch. With `decode.batch_size` 1, one device takes one paper."""
         return self._decode.batch_size * self._mesh.size if self._decode.batch_size > 1 else 1
 
-    def generate(self, readings: Sequence[Reading]) -> tuple[list[list[int]], float]:
-        """The summary's tokens for each of at most `capacity` papers; and the encoder's seconds."""
+    def generate(self, readings: Sequence[Reading]) -> Generated:
+        """For at most `capacity` papers."""
         system = self._system
-        # Papers are dealt to the devices in turn. The rows left over are empty, and cost little.
+        # Papers are dealt to the devices in turn. Few sizes are compiled, so some rows stay empty.
         turns, devices = np.divmod(np.arange(len(readings)), self._mesh.size)
-        rows = devices * self._decode.batch_size + turns
-        size = self.capacity, max(reading.inputs[0].shape[1] for reading in readings)
+        each = min(self._decode.batch_size, 1 << int(turns.max()).bit_length())
+        rows = devices * each + turns
+        size = each * self._mesh.size, max(reading.inputs[0].shape[1] for reading in readings)
         source_BxS, mask_BxS = np.zeros(size, np.int32), np.zeros(size, bool)
         for row, reading in zip(rows, readings, strict=True):
             (ids_S,), (mask_S,) = reading.inputs
@@ -46,7 +55,13 @@ class Batches:
         with system.clock.measure() as encoding:
             memory_BxSxE = jax.block_until_ready(self._encode(self._weights(), *inputs))
         summaries = system.until_end(self._search(self._weights(), memory_BxSxE, inputs[1]))
-        return [summaries[row] for row in rows], encoding.seconds
+        memories = [
+            jax.device_put(
+                memory_BxSxE[row, None, : reading.inputs[0].shape[1]], jax.local_devices()[0]
+            )
+            for row, reading in zip(rows.tolist(), readings, strict=True)
+        ]
+        return Generated([summaries[row] for row in rows], memories, encoding.seconds)
 
     @functools.cached_property
     def _mesh(self) -> Mesh:

@@ -80,11 +80,10 @@ class Fitting:
 
     @contextlib.contextmanager
     def _predicting(self, params: Params) -> Iterator[None]:
-        """Lends the system whole weights, and frees a gathered copy again for the training."""
+        """Lends the system whole weights, and frees what it makes of them for the training."""
         self._system.use(self._layout.whole(params))
         yield
-        if self._layout.shard_state:
-            self._system.use({})
+        self._system.use({})
 
     def _validate(self, documents: Sequence[Document], params: Params) -> dict[str, float]:
         with self._predicting(params):

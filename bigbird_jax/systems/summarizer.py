@@ -84,7 +84,7 @@ class Summarizer:
         start, config = _open_run(folder) if is_run else _open(str(model))
         self.config: RunConfig = _changed(config, changes)
         if reads_all:
-            self.config = _for_whole_papers(self.config, start)
+            self.config = _for_whole_papers(self.config, start, changes)
         seed, clock = getattr(start, "seed", 0), Clock(self.config.quick_compile)
         context = RunContext(self.config, seed, folder, clock, start=start)
         self.system = self.predictor = system_class(self.config)(context)
@@ -218,12 +218,17 @@ def _changed(config: RunConfig, changes: dict[str, Any]) -> RunConfig:
     return with_changes(config, changes)
 
 
-def _for_whole_papers(config: RunConfig, start: Start) -> RunConfig:
+def _for_whole_papers(config: RunConfig, start: Start, changes: dict[str, Any]) -> RunConfig:
     """The config that reads as much of any paper as the model has positions for."""
-    if not reads(config, "data.num_buckets"):
-        raise UserError(f"For the system {config.system}, give the input length as a number.")
+    if not reads(config, "data.num_buckets") or "data.num_buckets" in changes:
+        raise UserError(
+            "This model or arm has lengths of its own. Give the input length as a number."
+        )
     whole, shape = fields.changed(config, WHOLE_PAPERS), start.card.shape
     usual, longest = (system_class(config).spec_for(shape, x, 0).shapes for x in (config, whole))
+    if usual == longest and shape.positions != "relative":
+        trained = config.data.max_input_length
+        _warn(f"The model's positions go on past {trained:,} tokens, but it was not trained there.")
     if usual == longest:
         return whole
     limit = max(config.data.max_input_length, shape.max_positions * (shape.positions == "learned"))

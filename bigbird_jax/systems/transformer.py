@@ -49,7 +49,7 @@ class EncoderDecoder(GeneratingSystem):
         self._encode_packed = self.clock.compiled(self.memory)
         self.batches = Batches(self)
         self._measure_picks = self.clock.compiled(self._picked_mass)
-        self._last_encoded: tuple[bytes, Array] | None = None
+        self._last_encoded: dict[bytes, Array] = {}
         self._search_weights: SearchWeights | None = None
 
     @staticmethod
@@ -117,7 +117,7 @@ class EncoderDecoder(GeneratingSystem):
         return notes
 
     def use(self, params: Params) -> None:
-        self.params, self._last_encoded, self._search_weights = params, None, None
+        self.params, self._last_encoded, self._search_weights = params, {}, None
 
     @property
     def search_weights(self) -> SearchWeights:
@@ -166,7 +166,7 @@ class EncoderDecoder(GeneratingSystem):
         if self.search_weights[1].encoder is not None:
             return self._encode_packed(self.search_weights, *reading.inputs)
         memory, _ = self._encode(self.params, *reading.inputs)
-        self._last_encoded = reading.inputs[0].tobytes(), memory
+        self._last_encoded = {reading.inputs[0].tobytes(): memory}
         return memory
 
     def start_decoding(
@@ -190,17 +190,18 @@ class EncoderDecoder(GeneratingSystem):
         if len(articles) == 1:
             return [self.summarize(articles[0])]
         readings = [self.read(article) for article in articles]
-        summaries, encode_seconds = self.batches.generate(readings)
+        summaries, memories, encode_seconds = self.batches.generate(readings)
+        if self.search_weights[1].encoder is None:
+            sources = (reading.inputs[0].tobytes() for reading in readings)
+            self._last_encoded = dict(zip(sources, memories, strict=True))
         return [
             reading.summary(self.text(ids), len(ids), encode_seconds / len(articles))
             for reading, ids in zip(readings, summaries, strict=True)
         ]
 
     def score(self, batch: Batch) -> Array:
-        """A paper that has just been summarized is not encoded again."""
-        if self._last_encoded is not None and self._last_encoded[0] == batch.source_BxS.tobytes():
-            memory = self._last_encoded[1]
-        else:
+        """A paper that has just been summarized, unless in int8, is not encoded again."""
+        if (memory := self._last_encoded.get(batch.source_BxS.tobytes())) is None:
             memory, _ = self._encode(self.params, batch.source_BxS, batch.source_mask_BxS)
         return self._loss_given_memory(self.params, memory, batch)
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from bigbird_jax.attention import BayesSelector
 from bigbird_jax.attention.hoisting import hoisted
 from bigbird_jax.attention.selectors import SELECTORS
 from bigbird_jax.attention.selectors.tracking import Errors
@@ -15,6 +16,12 @@ from tests.models.cases import BART, T5, logits_of, make_batch, make_spec, rando
 
 GATE = "examples.learned_gate:Gate"
 ONE_LAYER = dataclasses.replace(T5, encoder_layers=1, decoder_layers=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class StartsFromItsHead(BayesSelector):
+    def first_state(self, head):
+        return super().first_state(head)._replace(mean_N=9 * head.expected_weight()[0])
 
 
 def crossed(selector, blocks=4, **settings):
@@ -29,7 +36,12 @@ def crossed(selector, blocks=4, **settings):
         ("full", {"fused": False}, "bfloat16", 0.05),
         ("full", {}, "int8", 0.05),
         ("full", crossed("bayes", remainder=True), "float32", 1e-4),
-        ("full", crossed("bayes", fused=False, shape=BART), "float32", 1e-4),
+        (
+            "full",
+            crossed(f"{__name__}:StartsFromItsHead", fused=False, shape=BART),
+            "float32",
+            1e-4,
+        ),
         ("full", crossed("random", shape=ONE_LAYER), "float32", 1e-4),
         ("full", crossed(GATE, shape=ONE_LAYER), "float32", 1e-4),
     ],

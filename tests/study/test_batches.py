@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from bigbird_jax import Summarizer
+from bigbird_jax.data.documents import Document
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.systems import summarizer as summarizers
 from experiments import summarize
@@ -27,6 +28,11 @@ def test_a_summary_does_not_depend_on_its_batch(model, attention, options):
     together, alone = summarizer.summarize_many(texts), list(map(summarizer.summarize, texts))
     assert [(x.text, x.input_tokens) for x in together] == [(x.text, x.input_tokens) for x in alone]
     assert len({x.text for x in together}) > 1
+    paper, system = Document("", texts[2], "Cells grow."), summarizer.system
+    system.summarize_batch(texts[:3])
+    after_batch = system.loss(paper)
+    system.summarize(texts[0])
+    assert after_batch == pytest.approx(system.loss(paper), rel=1e-5)
     assert summarizer.summarize_many([]) == []
     with pytest.raises(UserError, match="Text 2: There is no text"):
         summarizer.summarize_many(["Cells.", " "])

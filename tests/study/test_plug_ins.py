@@ -146,6 +146,11 @@ def test_options_reach_a_plug_in_from_flags_and_sweeps():
     assert found.count(None) == 1
 
 
+def test_an_arms_field_wins_over_the_studys_option_of_the_same_meaning():
+    study = build_config({"arms": "bayes@attention.rounds=1", "attention.graph_options.rounds": 2})
+    assert plugins.configured(arm_config(study, study.arms[0]).attention, "graph").rounds == 1
+
+
 def scores_for_picks(head):
     return head.mean(head.q) @ head.mean(head.k).T
 

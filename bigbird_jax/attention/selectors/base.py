@@ -22,7 +22,7 @@ class BlockSelector(PlugIn, abc.ABC):
         """Integer picks of shape [blocks, num_extra], as from `head.best(scores)`."""
 
     def first_state(self, head: Head) -> Any:
-        """In cross-attention: any arrays that each beam carries from token to token."""
+        """In cross-attention: the arrays that a beam carries from token to token. `q` is 0."""
         return None
 
     def step(self, head: Head, state: Any) -> tuple[Array, Any]:
