@@ -105,8 +105,9 @@ def test_products_with_weights_are_16_bit_both_ways_and_the_state_is_float32(pre
 
 @pytest.mark.parametrize(("precision", "arm"), [("bfloat16", "full"), ("float16", "aft")])
 def test_decoding_keeps_a_16_bit_cache_and_casts_no_weight_for_each_token(precision, arm):
-    spec, batch = spec_in(precision, arm), make_batch()
-    params = random_params(spec)
+    # The path of an accelerator. The CPU's kernels widen all to float32.
+    spec = dataclasses.replace(make_spec(arm, fused=False), precision=precision)
+    batch, params = make_batch(), random_params(spec)
     kernels = {x.shape[-2:] for name, x in params.items() if name.endswith(("kernel", "embedding"))}
 
     @jax.jit
@@ -116,7 +117,7 @@ def test_decoding_keeps_a_16_bit_cache_and_casts_no_weight_for_each_token(precis
         step, cache = model.start_decoding(memory, batch.source_mask_BxS, 1, 20)
         arguments = batch.previous_BxT[:, :1], jnp.int32(0), cache
         assert memory.dtype == jnp.float32
-        assert {x.dtype.name for pair in cache.layers for x in pair} == {precision}
+        assert {x.dtype.name for x in jax.tree.leaves(cache.layers)} == {precision}
         for equation in equations(jax.make_jaxpr(step)(*arguments).jaxpr):
             if equation.primitive.name == "convert_element_type":
                 assert equation.invars[0].aval.shape not in kernels
