@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +11,7 @@ from bigbird_jax.data.documents import Document
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.systems import summarizer as summarizers
 from experiments import summarize
-from tests.study.cases import json_lines, predictions_of, records, rows_of, run, write_corpus
+from tests.study.cases import json_lines, predictions_of, records, rows_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::bigbird_jax.systems.summarizer.SummarizerWarning")
 CROSSED = "bayes@attention.block_size=4@attention.cross_graph=bayes@attention.cross_blocks=3"
@@ -78,12 +79,11 @@ def test_a_mistake_is_named_before_any_model_is_looked_for(
 
 
 @pytest.mark.slow
-def test_a_run_with_batches_times_single_papers_too_and_resumes_by_paper(tmp_path):
-    workdir, _ = tmp_path / "work", write_corpus(tmp_path / "corpus")
+def test_a_run_with_batches_times_single_papers_too_and_resumes_by_paper(grid):
     settings = ("decode.batch_size=2", "decode.precision=int8", "attention.cross_graph=bayes")
-    flags = [f"--config.{x}" for x in (*settings, "eval.num_examples=4", "train.steps=5")]
-    process = run(workdir, "full", *flags)
-    assert process.returncode == 0, process.stderr
+    settings += ("arms=full", "eval.num_examples=4", "train.steps=2", "attention.cross_blocks=3")
+    workdir, flags = Path("new"), [f"--config.{x}" for x in settings]
+    grid(*flags, workdir=workdir)
     row, lines = rows_of(workdir)["full"], predictions_of(workdir, "full")
     assert [x["seconds"] for x in lines] == [row["seconds_per_summary"], None, None, None]
     assert row["papers_per_second"] == pytest.approx(
@@ -93,8 +93,7 @@ def test_a_run_with_batches_times_single_papers_too_and_resumes_by_paper(tmp_pat
 
     (workdir / "full/seed_0/result.json").unlink()
     (workdir / "full/seed_0/predictions.jsonl").write_text(json_lines(lines[:2]))
-    process = run(workdir, "full", *flags)
-    assert process.returncode == 0, process.stderr
+    grid(*flags, workdir=workdir)
     again = predictions_of(workdir, "full")
     assert again[:2] == lines[:2]
     assert [(x["id"], x["prediction"]) for x in again] == [

@@ -140,14 +140,11 @@ def test_other_settings_are_refused_with_the_difference(study, copy):
     assert (copy / "results.json").read_bytes() == (study[0] / "results.json").read_bytes()
 
 
-def test_the_example_in_the_docs_runs(study):
-    workdir, docs = study[0].with_name("example"), (ROOT / "docs/extending.md").read_text()
-    process = run(workdir, "", config="examples/my_study.py")
-    assert process.returncode == 0, process.stderr
-    assert not (workdir / "report.html").exists()
-    losses = [
-        row["eval_loss"] for row in [*rows_of(workdir).values(), rows_of(study[0])["bigbird"]]
-    ]
-    assert len(set(losses)) == 3
+def test_the_example_in_the_docs_runs(grid):
+    docs = (ROOT / "docs/extending.md").read_text()
+    small = "data.source=corpus", "train.steps=2", "eval.num_examples=1", "arms=pooled,softplus"
+    grid(f"--config={ROOT}/examples/my_study.py", *(f"--config.{x}" for x in small), workdir="new")
+    assert not Path("new/report.html").exists()
+    assert len({row["eval_loss"] for row in rows_of(Path("new")).values()}) == 2
     for function in (ROOT / "examples/my_attention.py").read_text().split("\n\n\n")[1:]:
         assert function.strip() in docs

@@ -2,8 +2,7 @@
 
 import dataclasses
 import json
-import subprocess
-import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +18,7 @@ from bigbird_jax.models.layers import NO_DROPOUT
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.systems.transformer import EncoderDecoder
 from examples.linear_mixer import LinearAttention
+from experiments import selectors
 from tests.attention.cases import inputs
 from tests.models.cases import T5, logits_of, make_batch, make_spec, random_params
 from tests.study.cases import ROOT, predictions_of, records, rows_of, run, write_corpus
@@ -58,16 +58,15 @@ def test_a_selectors_parameters_are_trained_saved_and_restored(learned):
 
 
 @pytest.mark.slow
-def test_the_selectors_command_measures_a_selector_as_it_was_trained(learned):
-    names = "own,learned_gate:Gate@rank=4,pooled"
-    line = ["-m", "experiments.selectors", "--model", learned / "gate/seed_0", "--json", "--no-kl"]
-    line += ["--data", learned.parent / "corpus", "--documents", "1", "--selectors", names]
-    process = subprocess.run([sys.executable, *line], cwd=ROOT, capture_output=True, text=True)
-    assert process.returncode == 0, process.stderr
-    own, fresh, pooled = (x["mass"] for x in json.loads(process.stdout)["selectors"].values())
+def test_the_selectors_command_measures_a_selector_as_it_was_trained(learned, capsys):
+    line = ["--model", learned / "gate/seed_0", "--data", learned.parent / "corpus", "--json"]
+    line += ["--no-kl", "--documents", "1", "--selectors", "own,learned_gate:Gate@rank=4,pooled"]
+    assert selectors.main(list(map(str, line))) == 0
+    output, errors = capsys.readouterr()
+    own, fresh, pooled = (x["mass"] for x in json.loads(output)["selectors"].values())
     assert fresh["value"] == pytest.approx(pooled["value"], rel=1e-5)
     assert own["value"] != pytest.approx(pooled["value"], rel=1e-5)
-    assert process.stderr.count("are not trained") == 1
+    assert errors.count("are not trained") == 1
 
 
 @pytest.mark.slow
@@ -81,11 +80,11 @@ def test_a_users_system_is_an_arm_and_summarizes_from_its_folder(learned):
 
 
 @pytest.mark.slow
-def test_the_linear_study_trains(tmp_path):
-    write_corpus(tmp_path / "corpus")
-    process = run(tmp_path / "work", "linear", config="examples/linear_study.py")
-    assert process.returncode == 0, process.stderr
-    assert rows_of(tmp_path / "work")["linear"]["eval_loss"] < 0.8 * np.log(290)
+def test_the_linear_study_trains(grid):
+    small = "data.source=corpus", "train.steps=40", "train.eval_every=0", "eval.num_examples=2"
+    flags = [f"--config.{x}" for x in ("arms=linear", *small)]
+    grid(f"--config={ROOT}/examples/linear_study.py", *flags, workdir="new")
+    assert rows_of(Path("new"))["linear"]["eval_loss"] < 0.8 * np.log(290)
 
 
 def test_a_selectors_loss_trains_it_and_leaves_the_model_alone():
