@@ -26,6 +26,9 @@ from bigbird_jax.models.positions import BucketedBias, sinusoids
 from bigbird_jax.models.spec import Gather, Spec, cross_entropy
 from bigbird_jax.models.spec import Params as Params
 
+# With fewer numbers in the articles' vectors, unrolling the layers costs more than it saves.
+UNROLLED_FROM = 2**19
+
 
 class DecoderCache(NamedTuple):
     """What the decoder carries from token to token. `Progress` describes the last two."""
@@ -132,7 +135,7 @@ class ModelSpec(Spec):
 
 
 class Stack(nnx.Module):
-    """The encoder or the decoder. Its layers run in a scan, so that only one is compiled."""
+    """The encoder or the decoder. Its layers run in a scan, so that only one is traced."""
 
     gather: Callable[[Layer], Layer] | None = None
     """Where the weights are sharded, makes one layer's whole just before it runs."""
@@ -165,10 +168,17 @@ class Stack(nnx.Module):
             layer = for_rows(layer, source_mask_BxS.ravel()) if memory_BxSxE is None else layer
             return layer(x, memory_BxSxE, source_mask_BxS, bias, index, dropout.fork(index))
 
+        # A loop copies all that the backward pass needs into stacks, and out again. On a CPU that
+        # is a tenth of a large step's time.
+        is_large = source_mask_BxS.size * self.shape.width >= UNROLLED_FROM
         x_BxLxE, trace = jax.lax.scan(
             jax.checkpoint(apply, policy=KEEP_PICKS, prevent_cse=False) if remat else apply,
             dropout.fork(self.depth)(x_BxLxE),
             (self.layers, jnp.arange(self.depth)),
+            unroll=is_large
+            and not remat
+            and self.gather is None
+            and jax.default_backend() == "cpu",
         )
         return self.finish(x_BxLxE, dropout.fork(self.depth + 1)), trace
 

@@ -7,6 +7,7 @@ import optax
 import pytest
 
 from bigbird_jax.config import DecodeConfig, TrainConfig
+from bigbird_jax.models import transformer
 from bigbird_jax.models.spec import cross_entropy
 from bigbird_jax.training.optimizer import learning_rate, make_optimizer
 from bigbird_jax.training.step import initial_state, train_step
@@ -87,6 +88,14 @@ def test_the_loss_is_smoothed_cross_entropy_over_real_tokens(smoothing):
     wanted = optax.softmax_cross_entropy(logits, labels)[batch.target_mask_BxT].sum()
     got = cross_entropy(logits, batch.target_BxT, batch.target_mask_BxT, smoothing)
     np.testing.assert_allclose(got, wanted, rtol=1e-5)
+
+
+def test_unrolled_layers_give_the_loops_gradient(monkeypatch):
+    _, looped = first_step(make_batch())
+    monkeypatch.setattr(transformer, "UNROLLED_FROM", 0)
+    _, unrolled = first_step(make_batch())
+    for name in ("loss", "gradient_norm"):
+        assert unrolled[name] == pytest.approx(looped[name], rel=1e-5)
 
 
 def test_noam_is_the_papers_schedule():
