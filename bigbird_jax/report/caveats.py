@@ -3,7 +3,10 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TypeVar
 
+from bigbird_jax.config import ARMS, plugins
+from bigbird_jax.config.arms import SET_BY_ARMS, parse_arm
 from bigbird_jax.report.arms import departures, find_arm, grouped, material
+from bigbird_jax.report.runs import Run
 from bigbird_jax.report.sample import FACTORS, Sample, factor_contrasts
 from bigbird_jax.report.speed import Timing
 from bigbird_jax.report.study import Study
@@ -23,7 +26,8 @@ def caveats(study: Study) -> list[str]:
     """A paragraph for each way in which the runs are unfinished or unlike."""
     notes = list(_of_runs(study))
     for sample in study.samples:
-        notes += [*_of_plan(sample, study), *_of_scores(sample), *_of_times(sample)]
+        notes += [*_of_plan(sample, study), *of_settings(sample)]
+        notes += [*_of_scores(sample), *_of_times(sample)]
     return list(dict.fromkeys(map(one_line, [*notes, *_of_software(study)])))
 
 
@@ -41,6 +45,23 @@ def of_timing(timing: Timing) -> Iterator[str]:
         known = {x: x.first.settings.get(name) for x in timing.arms if x.first.reads(name)}
         if each := _differing([x for x in known if x.first.has_model], known.get):
             yield f"The times are across {kinds}, since {name} differs ({each})."
+
+
+def of_settings(sample: Sample) -> Iterator[str]:
+    """The settings that only some arms have, and that their names do not show."""
+
+    def unnamed(run: Run) -> str:
+        name, points = parse_arm(run.arm)
+        shown = {*SET_BY_ARMS, *ARMS.get(name, ()), *points}
+        own = {k: x for k, x in material(run).items() if k in run.settings and k not in shown}
+        # An option that the study sets is stored there as it was typed.
+        own = {k: x for k, x in own.items() if not (plugins.is_option(k) and k in run.shared)}
+        return ", ".join(f"{k}={x}" for k, x in own.items() if x != run.shared.get(k))
+
+    models = [arm for arm in sample.arms if arm.first.has_model and arm.first.shared]
+    groups = grouped(models, lambda arm: unnamed(arm.first))
+    if each := "; ".join(f"{listed(arms)}: {text}" for text, arms in groups.items() if text):
+        yield f"Some arms have settings of their own ({each})."
 
 
 def _differing(items: Iterable[T], key: Callable[[T], Hashable]) -> str:

@@ -3,7 +3,7 @@
 import textwrap
 
 from bigbird_jax.report import exports
-from bigbird_jax.report.caveats import caveats, of_timing
+from bigbird_jax.report.caveats import caveats, of_settings, of_timing
 from bigbird_jax.report.exports import Row
 from bigbird_jax.report.inference import Effect
 from bigbird_jax.report.sample import Metric, Sample
@@ -79,6 +79,7 @@ def ranked_table(sample: Sample) -> tuple[list[Row], str]:
         notes += ["A finding “in these runs” might not hold for other seeds."]
     if EXPLORATORY in findings:
         notes += [f"Those marked {EXPLORATORY} are exploratory, and not corrected."]
+    notes += of_settings(sample)
     if sample.other_losses:
         notes += ["The losses are not all over the same tokens."]
     if timing:

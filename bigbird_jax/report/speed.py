@@ -87,7 +87,7 @@ def timings(arms: Sequence[Arm], baseline: Arm) -> list[Timing]:
     """The timed runs, parted by hardware and flaw. Sound times of the most attention arms lead."""
     groups: dict[tuple[str, str], list[Arm]] = {}
     for arm in arms:
-        timed = [run for run in arm.runs if run.papers[0].get("seconds") is not None]
+        timed = [run for run in arm.runs if any(x.get("seconds") is not None for x in run.papers)]
         for conditions, runs in grouped(timed, _conditions).items():
             groups.setdefault(conditions, []).append(dataclasses.replace(arm, runs=tuple(runs)))
     return sorted(

@@ -34,7 +34,10 @@ class Study:
                 f"{x['arm']}/seed_{x['seed']}" for x in results["runs"] if not x["config"]
             ]
         self.plan = ReportConfig(**next((x["report"] for x in stored if "report" in x), {}))
-        samples = arms_by_sample(self.runs)
+        samples = sorted(
+            arms_by_sample(self.runs),
+            key=lambda arms: min(workdirs.index(arm.first.folder.workdir) for arm in arms),
+        )
         arms = [arm for each in samples for arm in each]
         if baseline and not find_arm(baseline, arms):
             hint = suggest(baseline, [arm.name for arm in arms]) if arms else "None has finished."

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import statistics
+import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -42,6 +43,8 @@ def score(folder: RunFolder, config: EvalConfig, documents: Iterable[Document]) 
     if result["status"] != "finished" or code == old:
         return
     lines, documents = folder.predictions(), list(documents)
+    if new := [name for name in code if old.get(name) != code[name]]:
+        print(f"{folder.label}: scoring its summaries by {', '.join(new)}", file=sys.stderr)
     for record in (result, *lines):
         for name in old.keys() - code.keys():
             record.pop(name, None)

@@ -69,7 +69,7 @@ def _softmax_like_spec(run: StoredRun) -> ModelSpec:
     if not has_model(run.config) or not isinstance(spec := run.spec, ModelSpec):
         raise UserError(
             f"Only the encoder-decoder can be exported, and {run.name} is of the system "
-            f"{run.config.system}. {USE_IT_HERE}"
+            f"{run.config.system}."
         )
     mixer = spec.attention.mixer
     if not all(block_mixer(getattr(spec, x).mixer).takes_softmax_weights for x in STACKS):

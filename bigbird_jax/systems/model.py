@@ -152,6 +152,9 @@ class ModelSystem(System):
         if isinstance(start, StoredRun):
             jax.eval_shape(self._fit_to_spec, start.spec.shapes, self.calibration([]))
             notes += [f"Warning: {note}" for note in self.start_notes(config.train.steps > 0)]
+            old, new = (fields.flatten(x.attention, "attention.") for x in (start.config, config))
+            if changes := [f"{k}={x}" for k, x in old.items() if new.get(k) != x]:
+                notes += [f"{start.name} was trained with other settings: {', '.join(changes)}."]
         unspelled = map(self.card.tokenizer.unspelled_share, _articles(corpus.scored(config.eval)))
         if garbled := sum(share >= MUCH_UNSPELLED for share in unspelled):
             notes += [

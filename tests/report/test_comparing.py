@@ -374,3 +374,14 @@ def test_like_runs_get_no_warning_but_of_their_number_and_unlike_ones_do(tmp_pat
     add_run(tmp_path, "aft", result=result, **changes)
     for words in ("train.learning_rate", "XLA_FLAGS", "the same code", "aft/seed_0 (5 of 12)"):
         assert words in warned(tmp_path)
+
+
+def test_the_first_folders_table_comes_first_and_names_an_arms_own_settings(tmp_path):
+    first, second = tmp_path / "a", tmp_path / "b"
+    add_run(first, "full")
+    add_run(first, "mine", like="bayes", settings={"attention.cross_graph": "pooled"})
+    for arm in SIX:
+        add_run(second, arm, papers=9)
+    captions = [ranked_table(sample)[1] for sample in Study([first, second]).samples]
+    assert "(mine: attention.cross_graph=pooled)" in captions[0]
+    assert "of their own" not in captions[1]

@@ -8,6 +8,7 @@ import pytest
 
 from bigbird_jax import Summarizer
 from bigbird_jax.data.documents import Document
+from bigbird_jax.report.study import Study
 from bigbird_jax.runtime.errors import UserError
 from bigbird_jax.systems import summarizer as summarizers
 from experiments import summarize
@@ -90,6 +91,8 @@ def test_a_run_with_batches_times_single_papers_too_and_resumes_by_paper(grid):
         3 / sum(x["seconds_in_batch"] for x in lines[1:])
     )
     assert row["decode_precision"] == "int8"
+    (timing,) = Study([workdir]).samples[0].timings
+    assert [x.tolist() for x in timing.seconds.values()] == [[[row["seconds_per_summary"]]]]
 
     (workdir / "full/seed_0/result.json").unlink()
     (workdir / "full/seed_0/predictions.jsonl").write_text(json_lines(lines[:2]))

@@ -67,7 +67,8 @@ def test_with_no_steps_each_arm_scores_its_namesakes_weights(grid):
 def test_with_steps_a_run_trains_on_under_other_attention(grid):
     before = contents_of(WORK)
     flags = "--config.model.init=work/bigbird/seed_0", "--config.train.learning_rate=0.003"
-    grid(*flags, "--config.train.steps=5", "--config.arms=full", workdir=NEW)
+    said = grid(*flags, "--config.train.steps=5", "--config.arms=full", workdir=NEW)
+    assert "other settings: attention.graph=random." in said
     # Five such steps from scratch leave the loss near that of guessing, log(290) = 5.7.
     old, new = rows_of(WORK)["bigbird"], rows_of(NEW)["full"]
     assert 1e-3 < abs(new["eval_loss"] - old["eval_loss"]) < 0.3
