@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bigbird_jax.attention import BayesSelector
+from bigbird_jax.attention import BayesSelector, BlockPattern, WithParams, attend
+from bigbird_jax.attention.cross import SparseCross
 from bigbird_jax.attention.hoisting import hoisted
+from bigbird_jax.attention.memory import Memory
 from bigbird_jax.attention.selectors import SELECTORS
 from bigbird_jax.attention.selectors.tracking import Errors
 from bigbird_jax.models.layers import NO_DROPOUT
@@ -93,6 +95,21 @@ def test_with_every_block_listed_cross_attention_and_its_gradient_are_dense():
 
     dense, sparse = loss_and_gradient(), loss_and_gradient(**crossed("bayes", 10, remainder=True))
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-4, rtol=1e-5), sparse, dense)
+
+
+def test_the_remainder_is_exact_where_each_blocks_tokens_are_alike():
+    rng, mask = np.random.default_rng(0), np.arange(40)[None] < 30
+    q = rng.normal(size=(1, 3, 2, 8)).astype("f")
+    k, v = rng.normal(size=(2, 1, 10, 2, 8)).astype("f").repeat(4, axis=2)
+
+    @jax.jit
+    def sparse(q, k, v):
+        memory, selector = Memory.of(k, v, jnp.asarray(mask), 4), WithParams.of(SELECTORS["random"])
+        pattern, key = BlockPattern(4, 1, 1, 1), jax.random.key(0)
+        return SparseCross(memory, pattern, selector, True, key, jnp.int32(0), False).attend(q)
+
+    wanted = attend(q, k, v, mask=mask, scale=1).output
+    np.testing.assert_allclose(sparse(q, k, v), wanted, atol=1e-5)
 
 
 @pytest.mark.parametrize("selector", [*SELECTORS, "examples.my_attention:pooled", GATE])
