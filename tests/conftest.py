@@ -27,6 +27,16 @@ if jax.__version__.startswith("0.10."):
     )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the tests marked thorough")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("thorough") and not config.getoption("--thorough"):
+            item.add_marker(pytest.mark.skip(reason="pass --thorough"))
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _free_compiled_programs():
     """Each program holds memory maps, of which a process may have only so many."""

@@ -168,8 +168,8 @@ def test_a_pickle_that_names_code_is_refused_and_not_run(zipped, tmp_path):
     "name",
     [
         "google-t5/t5-small",
-        "google/flan-t5-small",
-        "facebook/bart-base",
+        pytest.param("google/flan-t5-small", marks=pytest.mark.thorough),
+        pytest.param("facebook/bart-base", marks=pytest.mark.thorough),
         pytest.param(
             "facebook/bart-large-cnn",
             marks=pytest.mark.skipif("LARGE_PEERS" not in os.environ, reason="set LARGE_PEERS=1"),

@@ -47,6 +47,7 @@ def test_full_matches_t5_smalls_logits(t5_small):
 
 @pytest.mark.parametrize(("min_length", "ngram"), [(0, 0), (45, 3)])
 @pytest.mark.usefixtures("_optimised")
+@pytest.mark.thorough
 def test_full_matches_t5_smalls_greedy_tokens(t5_small, min_length, ngram):
     theirs, spec, params, batch = t5_small
     source, mask = (peer("torch").tensor(x).long() for x in batch[:2])

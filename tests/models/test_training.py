@@ -37,7 +37,12 @@ def first_step(batch, **changes):
 @pytest.mark.parametrize(
     ("spec", "changes"),
     [
-        *(pytest.param(make_spec(arm), {}, id=arm) for arm in SIX_ARMS),
+        *(
+            pytest.param(
+                make_spec(arm), {}, id=arm, marks=() if "bayes" in arm else pytest.mark.thorough
+            )
+            for arm in SIX_ARMS
+        ),
         pytest.param(
             make_spec(shape=VASWANI),
             {"optimizer": "adamw", "schedule": "noam", "warmup_steps": 30},

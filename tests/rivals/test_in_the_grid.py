@@ -119,6 +119,7 @@ class TestTheStudy:
         with pytest.raises(UserError, match="is an upper bound"):
             Summarizer(workdir / "oracle_sentences/seed_0")
 
+    @pytest.mark.thorough
     def test_a_frozen_run_resumes_to_the_same_weights_without_its_cache(self, study):
         workdir, only = study[0].with_name("resumed"), {"arms": "bertsum_conv"}
         grid(workdir, **only, **{"train.steps": "10"})

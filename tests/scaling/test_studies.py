@@ -101,6 +101,7 @@ def test_a_mistake_is_refused(grid, arguments, message):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_tasks_of_an_array_each_make_one_run_of_a_shared_folder(tmp_path):
     write_corpus(tmp_path / "corpus")
     sweep = "--config.sweep.lead_sentences=1,2,3"

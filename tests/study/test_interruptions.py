@@ -52,6 +52,7 @@ def test_a_run_survives_every_kind_of_interruption_bit_for_bit(tmp_path):
     assert rows_of(broken.workdir)[ARM]["train_seconds"] == seconds[-1]
 
 
+@pytest.mark.thorough
 def test_a_run_that_another_process_holds_is_waited_for_and_not_touched(tmp_path):
     write_corpus(tmp_path / "corpus")
     held = RunFolder(tmp_path / "work", "lead", 0)

@@ -127,6 +127,7 @@ def test_senseless_options_are_refused(model, arguments, message):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_fine_tuned_run_needs_neither_its_checkpoint_nor_its_corpus(model, tmp_path):
     copy = tmp_path / "model"
     copy.symlink_to(model)
@@ -150,6 +151,7 @@ def test_a_fine_tuned_run_needs_neither_its_checkpoint_nor_its_corpus(model, tmp
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_notebook_runs(tmp_path, monkeypatch):
     monkeypatch.setenv("TINY", "1")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))

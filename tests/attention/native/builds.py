@@ -24,7 +24,13 @@ SANITIZERS = ("-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
 LIBRARIES = tuple(build.instruction_sets())
 SANITIZED = tuple(f"{name}-clang-sanitized" for name in LIBRARIES)
 EMULATED = ("neon-qemu",) if platform.machine() == "x86_64" else ()
-BUILDS = [*LIBRARIES, *(pytest.param(x, marks=pytest.mark.slow) for x in SANITIZED + EMULATED)]
+# Each of these is compiled anew. One build under sanitizers covers all but the vectors' width.
+USUAL = (SANITIZED[len(SANITIZED) // 2], *EMULATED)
+BUILDS = [
+    *LIBRARIES,
+    *(pytest.param(x, marks=pytest.mark.slow) for x in USUAL),
+    *(pytest.param(x, marks=pytest.mark.thorough) for x in SANITIZED if x not in USUAL),
+]
 
 
 def need(*programs):

@@ -16,7 +16,7 @@ from bigbird_jax.attention.mixers import MIXERS
 from bigbird_jax.attention.problem import BlockList, Problem
 from bigbird_jax.attention.selectors import SELECTORS
 from tests.attention.cases import inputs, make_bias
-from tests.attention.native.builds import BUILDS, SANITIZED, running_on
+from tests.attention.native.builds import BUILDS, USUAL, running_on
 
 BACKENDS = dict(zip(("softmax", "aft"), native.BACKENDS, strict=True))
 SEEDS = {"softmax": range(24), "aft": range(1, 21)}
@@ -241,7 +241,7 @@ def test_the_bits_do_not_depend_on_the_number_of_threads(options):
         return output(*arguments), pull_back(result)
 
     results = []
-    with running_on(SANITIZED[-1]) as driver:
+    with running_on(USUAL[0]) as driver:
         # With 1 or 2 the backward pass takes whole heads, and with more it takes rows and columns.
         for driver.threads in (1, 2, 7, 32):
             results.append(
