@@ -100,7 +100,7 @@ def test_unrolled_layers_give_the_loops_gradient(monkeypatch):
     monkeypatch.setattr(transformer, "UNROLLED_FROM", 0)
     _, unrolled = first_step(make_batch())
     for name in ("loss", "gradient_norm"):
-        assert unrolled[name] == pytest.approx(looped[name], rel=1e-5)
+        np.testing.assert_allclose(unrolled[name], looped[name], rtol=1e-5)
 
 
 def test_noam_is_the_papers_schedule():
