@@ -75,6 +75,7 @@ def array_bytes(folder):
     return sum(len(store[key]) for key in store.list().result() if not key.endswith(b".zarray"))
 
 
+@pytest.mark.thorough
 def test_two_processes_survive_a_death_and_end_as_one_device_does(begun, alone, tmp_path):
     workdirs = shutil.copytree(begun, begun.with_name("leader")), begun.with_name("follower")
 
