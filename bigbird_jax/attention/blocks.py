@@ -31,10 +31,16 @@ def queries_at_once() -> int:
     return 256 if jax.default_backend() == "cpu" else 1024
 
 
+def pad_to_multiple(x: Array, size: int, axis: int) -> Array:
+    """x with zeros after it, up to a multiple of `size` along the axis."""
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = 0, -x.shape[axis] % size
+    return jnp.pad(x, widths)
+
+
 def to_blocks(x: Array, size: int) -> Array:
     """[L, ...] -> [N, size, ...], filled out with zeros."""
-    padded = jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1))
-    return padded.reshape(-1, size, *x.shape[1:])
+    return pad_to_multiple(x, size, axis=0).reshape(-1, size, *x.shape[1:])
 
 
 @dataclasses.dataclass(frozen=True)

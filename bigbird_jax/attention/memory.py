@@ -11,8 +11,9 @@ from jax import Array
 
 from bigbird_jax.attention.backends.native import library
 from bigbird_jax.attention.backends.native.operands import floats
+from bigbird_jax.attention.blocks import pad_to_multiple
 from bigbird_jax.attention.graph import listed
-from bigbird_jax.attention.packed import VECTOR, Packed, pad_to_multiple
+from bigbird_jax.attention.packed import VECTOR, Packed
 from bigbird_jax.attention.partial import EMPTY, stable_exp
 
 

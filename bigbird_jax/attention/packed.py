@@ -12,6 +12,7 @@ from jax import Array
 
 from bigbird_jax.attention.backends.native import library
 from bigbird_jax.attention.backends.native.operands import floats, nothing
+from bigbird_jax.attention.blocks import pad_to_multiple
 
 # The native kernels read whole vectors, of at most this many columns.
 VECTOR = 16
@@ -71,13 +72,6 @@ class Packed:
             [floats(len(x_RxE), len(self.values) * width)],
         )
         return y_RxF[:, : self.columns]
-
-
-def pad_to_multiple(x: Array, size: int, axis: int) -> Array:
-    """x with zeros after it, up to a multiple of `size` along the axis."""
-    widths = [(0, 0)] * x.ndim
-    widths[axis] = 0, -x.shape[axis] % size
-    return jnp.pad(x, widths)
 
 
 def _interleave_rows(x_ExF: Array) -> Array:

@@ -28,6 +28,13 @@ def run_paths(workdir: Path, holding: str = "run.json") -> list[Path]:
     return sorted({path.parent for path in workdir.glob(f"*/seed_*/{holding}")})
 
 
+def first_run_within(folder: Path) -> Path | None:
+    """The first run's folder inside an arm's folder or a work folder, if there is one."""
+    return min(
+        (*(x.parent for x in folder.glob("seed_*/run.json")), *run_paths(folder)), default=None
+    )
+
+
 def namesake(workdir: Path, arm: str) -> Path | None:
     """The folder of the arm of this name, or else of the one that it varies with an @."""
     paths = (arm_path(workdir, name) for name in (arm, arm.split("@")[0]))

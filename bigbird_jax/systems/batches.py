@@ -39,7 +39,7 @@ class Batches:
         return self._decode.batch_size * self._mesh.size if self._decode.batch_size > 1 else 1
 
     def generate(self, readings: Sequence[Reading]) -> Generated:
-        """For at most `capacity` papers."""
+        """Encodes and summarizes at most `capacity` papers together."""
         system = self._system
         # Papers are dealt to the devices in turn. Few sizes are compiled, so some rows stay empty.
         turns, devices = np.divmod(np.arange(len(readings)), self._mesh.size)

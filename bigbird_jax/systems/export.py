@@ -15,6 +15,7 @@ from bigbird_jax.models.pretrained import generation, writing
 from bigbird_jax.models.transformer import ModelSpec
 from bigbird_jax.runtime import files
 from bigbird_jax.runtime.errors import UserError
+from bigbird_jax.runtime.records import first_run_within
 from bigbird_jax.systems.starts import StoredRun
 
 USE_IT_HERE = "Summarize with it here: python -m experiments.summarize --model RUN_FOLDER FILE"
@@ -59,8 +60,7 @@ def export_run(folder: Path, out: Path) -> list[str]:
 def _open_run(folder: Path) -> StoredRun:
     if (folder / "run.json").exists():
         return StoredRun.open(folder)
-    runs = sorted([*folder.glob("seed_*/run.json"), *folder.glob("*/seed_*/run.json")])
-    example = runs[0].parent if runs else "WORK_FOLDER/ARM/seed_0"
+    example = first_run_within(folder) or "WORK_FOLDER/ARM/seed_0"
     raise UserError(f"{folder} is not one run's folder. Name one, such as {example}.")
 
 

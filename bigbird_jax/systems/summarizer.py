@@ -13,6 +13,7 @@ from bigbird_jax.config.systems import hit_limit, is_upper_bound, ranking_of, re
 from bigbird_jax.data.documents import Document
 from bigbird_jax.models.pretrained import family_of, generation
 from bigbird_jax.runtime.errors import UserError, suggest
+from bigbird_jax.runtime.records import first_run_within
 from bigbird_jax.runtime.timing import Clock
 from bigbird_jax.systems import SYSTEM_OF_FAMILY
 from bigbird_jax.systems.base import RunContext, by_length
@@ -76,10 +77,11 @@ class Summarizer:
             attention, options | {"max_input_length": None} if reads_all else options
         )
         folder = Path(model).expanduser()
-        if runs := sorted([*folder.glob("seed_*/run.json"), *folder.glob("*/seed_*/run.json")][:1]):
-            raise UserError(f"{model} is not one run's folder. Name one, such as {runs[0].parent}.")
+        if run := first_run_within(folder):
+            raise UserError(f"{model} is not one run's folder. Name one, such as {run}.")
         is_run = (folder / "run.json").exists()
         if not is_run:
+            # Refuses attention settings that make no sense before any weights are downloaded.
             with_changes(RunConfig(), {k: x for k, x in changes.items() if "attention." in k})
         start, config = _open_run(folder) if is_run else _open(str(model))
         self.config: RunConfig = _changed(config, changes)
@@ -130,7 +132,7 @@ class Summarizer:
         return results
 
     def results(self, texts: list[str], titles: list[str]) -> list[tuple[Result, list[str]]]:
-        """Each text's result, and in place of its warnings, their messages."""
+        """Each text's result with its warnings, which are returned as text and not issued."""
         system, clock, found = self.system, self.system.clock, {}
         for places in by_length(texts, system.batch_capacity):
             compiled = clock.seconds["compile_seconds"]

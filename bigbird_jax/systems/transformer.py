@@ -121,7 +121,7 @@ class EncoderDecoder(GeneratingSystem):
 
     @property
     def search_weights(self) -> SearchWeights:
-        """They are packed at their first use, which `fit` and `load` get over with."""
+        """The weights and their packed form. `fit` and `load` pack them, outside any timing."""
         if self._search_weights is None:
             self._search_weights = self.params, self._pack(self.params)
         return self._search_weights
